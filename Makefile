@@ -1,0 +1,69 @@
+PYTHON ?= python3
+
+BIN := .venv/bin
+DEBIAN := .cache/debian
+DEMO := .cache/demo
+
+# An editable install copies migrations/, so any change there, a deletion too, renames the stamps.
+SUM := $(firstword $(shell find pyproject.toml migrations -type f ! -path '*/__pycache__/*' \
+	-exec cksum {} + | LC_ALL=C sort | cksum))
+WORKER := .venv/.installed-$(SUM)-worker
+DEV := .venv/.installed-$(SUM)-dev
+
+# A minimal Debian has no root certificates, and pip and the model download need them.
+ifeq ($(wildcard /etc/debian_version /etc/ssl/certs/ca-certificates.crt)$(SSL_CERT_FILE),/etc/debian_version)
+CERTIFICATES := $(DEBIAN)/ca-certificates.crt
+export SSL_CERT_FILE := $(CURDIR)/$(CERTIFICATES)
+export PIP_CERT ?= $(SSL_CERT_FILE)
+endif
+
+.PHONY: help demo test lint bench servers clean
+.DELETE_ON_ERROR:
+.NOTPARALLEL:
+
+help:
+	@echo 'make demo    run the example prompts through a small model; needs no server'
+	@echo 'make test    run the tests, fetching Redis and PostgreSQL if they are missing'
+	@echo 'make lint    check style, types and import rules'
+	@echo 'make bench   measure throughput; pass options as ARGS="..."'
+	@echo 'make clean   remove .venv, .cache and the caches of the tools'
+
+demo: $(WORKER)
+	@mkdir -p $(DEMO)
+	BATCHMILL_DATABASE_URL=sqlite:///$(DEMO)/batchmill.db $(BIN)/batchmill run \
+		examples/prompts.jsonl --model HuggingFaceTB/SmolLM2-135M-Instruct -o $(DEMO)/results.jsonl
+	$(BIN)/python examples/query.py $(DEMO)/batchmill.db
+
+test: $(DEV) servers
+	$(BIN)/pytest
+
+lint: $(DEV)
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+	$(BIN)/lint-imports
+
+bench: $(DEV) servers
+	$(BIN)/python -m benchmarks.throughput $(ARGS)
+
+servers: $(DEV)
+	@missing=$$($(BIN)/python -m tests.support.servers) && scripts/unpack-deb $(DEBIAN) $$missing
+
+clean:
+	rm -rf .venv .cache dist .hypothesis .import_linter_cache .mypy_cache .pytest_cache .ruff_cache
+	find . -name __pycache__ -type d -prune -exec rm -rf {} +
+
+$(WORKER): EXTRAS := worker
+$(DEV): EXTRAS := worker,dev
+$(WORKER) $(DEV): | $(BIN)/pip $(CERTIFICATES)
+	@echo 'Installing into .venv. The first install compiles llama.cpp: about 7 minutes on two cores.'
+	@rm -f .venv/.installed-*
+	$(BIN)/pip install -e '.[$(EXTRAS)]'
+	@touch $(WORKER) $@
+
+$(BIN)/pip:
+	scripts/create-venv '$(PYTHON)' .venv
+
+$(DEBIAN)/ca-certificates.crt:
+	scripts/unpack-deb $(DEBIAN) ca-certificates
+	cat $(DEBIAN)/ca-certificates/usr/share/ca-certificates/mozilla/*.crt >$@
