@@ -1,0 +1,269 @@
+"""`--model` finds GGUF files on disk and on the hub, and names them by a fingerprint."""
+
+import json
+import os
+import re
+import subprocess
+import sys
+from pathlib import Path
+from types import SimpleNamespace
+
+import pytest
+
+from batchmill.errors import ModelError
+from batchmill_worker.models import gguf_files, resolve_model
+from batchmill_worker.models.source import Source
+from tests.support.hub import MockHub
+from tests.support.safetensors_model import SafetensorsModel
+
+SPLIT = ["Q8_0/tiny-Q8_0-00001-of-00002.gguf", "Q8_0/tiny-Q8_0-00002-of-00002.gguf"]
+QUANTS = [
+    "README.md",
+    "imatrix.gguf",
+    "mmproj-tiny-F16.gguf",
+    "tiny-BF16.gguf",
+    "tiny-IQ4_XS.gguf",
+    "tiny-Q4_K_M.gguf",
+    "tiny-UD-Q2_K_XL.gguf",
+    "tiny_q4_0.gguf",
+    *SPLIT,
+]
+
+# huggingface_hub reads its settings on import, so each use of the hub gets its own process.
+RESOLVE = """
+import json, logging, sys
+from batchmill.errors import ModelError
+from batchmill_worker.models import resolve_model
+
+logging.basicConfig()
+logging.getLogger("batchmill_worker").setLevel("INFO")
+path = error = None
+try:
+    path = str(resolve_model(sys.argv[1]).path)
+except ModelError as caught:
+    error = str(caught)
+print(json.dumps({"path": path, "error": error, "modules": list(sys.modules)}))
+"""
+
+
+@pytest.fixture
+def hub():
+    with MockHub() as hub:
+        hub.repositories["org/tiny"] = {name: b"GGUF" + name.encode() for name in QUANTS}
+        yield hub
+
+
+@pytest.fixture
+def resolve_in_child(hub, tmp_path):
+    def resolve(spec, **variables):
+        environment = {
+            **{name: value for name, value in os.environ.items() if not name.startswith("HF_")},
+            "HF_ENDPOINT": hub.url,
+            "HF_HOME": str(tmp_path / "huggingface"),
+            "HF_HUB_DISABLE_TELEMETRY": "1",
+            "XDG_CACHE_HOME": str(tmp_path / "cache"),
+            "no_proxy": "127.0.0.1",
+            **variables,
+        }
+        command = [sys.executable, "-c", RESOLVE, spec]
+        done = subprocess.run(command, env=environment, capture_output=True, text=True)
+        assert done.returncode == 0, done.stderr
+        outcome = SimpleNamespace(**json.loads(done.stdout), stderr=done.stderr)
+        assert "\n" not in (outcome.error or "")
+        return outcome
+
+    return resolve
+
+
+def write(path, content=b"GGUF and so on"):
+    path.write_bytes(content)
+    return str(path)
+
+
+def choose(files, quant):
+    return gguf_files.choose(Source("org/tiny", frozenset(files), Path), quant)
+
+
+def test_a_gguf_path_may_start_at_home(tmp_path, monkeypatch):
+    monkeypatch.setenv("HOME", str(tmp_path))
+    write(tmp_path / "tiny.gguf")
+
+    assert resolve_model("~/tiny.gguf").path == tmp_path / "tiny.gguf"
+
+
+def test_a_gguf_path_loads_no_heavy_library(tmp_path, resolve_in_child):
+    outcome = resolve_in_child(write(tmp_path / "tiny.gguf"))
+
+    assert outcome.path
+    assert not {"gguf", "huggingface_hub", "llama_cpp", "numpy"} & set(outcome.modules)
+
+
+def test_any_part_of_a_split_file_resolves_to_the_first(tmp_path):
+    parts = [write(tmp_path / f"tiny-0000{n}-of-00003.gguf") for n in (1, 2, 3)]
+
+    assert resolve_model(parts[2]) == resolve_model(parts[0])
+    assert resolve_model(parts[2]).path == Path(parts[0])
+
+
+def test_a_missing_part_is_named(tmp_path):
+    with pytest.raises(ModelError, match=r"tiny-00002-of-00002\.gguf is missing"):
+        resolve_model(write(tmp_path / "tiny-00001-of-00002.gguf"))
+
+
+@pytest.mark.parametrize(
+    ("content", "problem"),
+    [
+        (b"", "is empty"),
+        (b"version https://git-lfs.github.com/spec/v1\n", "git lfs pull"),
+        (b"<!doctype html>", "is not a GGUF file"),
+    ],
+)
+def test_a_file_that_is_no_model_is_refused(tmp_path, content, problem):
+    with pytest.raises(ModelError, match=problem):
+        resolve_model(write(tmp_path / "tiny.gguf", content))
+
+
+@pytest.mark.parametrize(
+    ("spec", "problem"),
+    [
+        ("org/tiny.gguf", "does not exist"),
+        ("./org/tiny", "does not exist"),
+        ("/org/tiny", "does not exist"),
+        ("~no-such-user/tiny", "does not exist"),
+        ("tiny", "neither an existing path nor a repository"),
+        ("", "is not a model"),
+        ("two\nlines", "is not a model"),
+        pytest.param("x" * 5000, "too long", id="long"),
+        ("https://me:secret@hub.invalid/org/tiny", "cannot be a URL"),
+    ],
+)
+def test_what_is_no_repository_never_goes_to_the_hub(spec, problem, monkeypatch):
+    monkeypatch.setattr("batchmill_worker.models.resolve._from_hub", pytest.fail)
+
+    with pytest.raises(ModelError, match=problem) as caught:
+        resolve_model(spec)
+    assert "secret" not in str(caught.value)
+
+
+def test_the_same_bytes_have_the_same_fingerprint_anywhere(tmp_path):
+    first, second = (resolve_model(write(tmp_path / name)) for name in ("a.gguf", "b.bin"))
+
+    assert re.fullmatch("fp_[0-9a-f]{16}", first.fingerprint)
+    assert first.fingerprint == second.fingerprint
+
+
+@pytest.mark.parametrize(
+    ("part", "offset", "length"),
+    [(0, 20_000_001, 1), (0, 50_000_000, 200_000), (1, 50_000_000, 200_000), (1, 64_000_000, 1)],
+    ids=["metadata", "tensor", "tensor in a later part", "size"],
+)
+def test_the_fingerprint_notices_a_change(tmp_path, part, offset, length):
+    parts = [write(tmp_path / f"tiny-0000{n}-of-00002.gguf") for n in (1, 2)]
+    for path in parts:
+        os.truncate(path, 64_000_000)
+    before = resolve_model(parts[0]).fingerprint
+
+    with Path(parts[part]).open("r+b") as file:
+        file.seek(offset)
+        file.write(b"\1" * length)
+
+    assert resolve_model(parts[0]).fingerprint != before
+
+
+@pytest.mark.parametrize(
+    ("quant", "files"),
+    [
+        ("q4_k_m", ["tiny-Q4_K_M.gguf"]),
+        ("Q4_0", ["tiny_q4_0.gguf"]),
+        ("BF16", ["tiny-BF16.gguf"]),
+        ("Q2_K_XL", ["tiny-UD-Q2_K_XL.gguf"]),
+        ("UD-Q2_K_XL", ["tiny-UD-Q2_K_XL.gguf"]),
+        ("Q8_0", SPLIT),
+    ],
+)
+def test_a_quantization_selects_its_files(quant, files):
+    assert choose(QUANTS, quant) == files
+
+
+@pytest.mark.parametrize("quant", ["Q4_K", "F16", "Q4_XS", None])
+def test_without_an_exact_match_the_choices_are_listed(quant):
+    with pytest.raises(ModelError, match=r"one of Q8_0, BF16, IQ4_XS, Q4_K_M, Q2_K_XL, Q4_0$"):
+        choose(QUANTS, quant)
+
+
+def test_the_only_model_needs_no_quantization():
+    assert choose([*SPLIT, "mmproj-F16.gguf"], None) == SPLIT
+
+
+def test_models_that_share_a_quantization_are_told_apart_by_name():
+    files = ["small-Q4_0.gguf", "large-Q4_0.gguf"]
+
+    with pytest.raises(ModelError, match="one of large-Q4_0, small-Q4_0"):
+        choose(files, "Q4_0")
+    assert choose(files, "small-Q4_0") == ["small-Q4_0.gguf"]
+
+
+def test_a_repository_that_lacks_a_part_is_refused():
+    with pytest.raises(ModelError, match=SPLIT[1]):
+        choose(SPLIT[:1], "Q8_0")
+
+
+def test_a_split_model_is_downloaded_once_and_then_works_offline(hub, resolve_in_child):
+    first = resolve_in_child("org/tiny:q8_0")
+    assert Path(first.path).read_bytes() == b"GGUF" + SPLIT[0].encode()
+    assert SPLIT[1] in first.stderr
+
+    assert resolve_in_child("org/tiny:q8_0").path == first.path
+    assert hub.downloads == SPLIT
+
+    hub.requests.clear()
+    assert resolve_in_child("org/tiny:q8_0", HF_HUB_OFFLINE="1").path == first.path
+    assert hub.requests == []
+
+
+def test_without_the_hub_every_cached_revision_serves(hub, resolve_in_child):
+    older = resolve_in_child("org/tiny:BF16")
+    hub.repositories["org/tiny"]["README.md"] = b"A new commit."
+    resolve_in_child("org/tiny:Q4_0")
+    hub.stop()
+
+    assert resolve_in_child("org/tiny:BF16").path == older.path
+    error = resolve_in_child("org/tiny:Q8_0").error
+    assert "check the network" in error
+    assert "no GGUF model for Q8_0" in error
+
+
+def test_an_unknown_repository_is_reported_without_secrets(hub, resolve_in_child):
+    endpoint = hub.url.replace("//", "//me:secret@")
+
+    outcome = resolve_in_child("org/absent", HF_ENDPOINT=endpoint, HF_TOKEN="hf_secret")
+
+    assert "org/absent from Hugging Face: not found" in outcome.error
+    assert "secret" not in outcome.error + outcome.stderr
+
+
+def test_a_gated_repository_says_how_to_get_access(hub, resolve_in_child):
+    hub.gated.add("org/tiny")
+
+    assert "accept its terms" in resolve_in_child("org/tiny:BF16").error
+
+
+def test_a_safetensors_repository_is_converted_from_only_the_needed_files(hub, resolve_in_child):
+    needed = SafetensorsModel().files(shards=2)
+    hub.repositories["org/llama"] = {**needed, "pytorch_model.bin": b"", "old.safetensors": b""}
+
+    converted = resolve_in_child("org/llama").path
+
+    assert Path(converted).read_bytes().startswith(b"GGUF")
+    assert sorted(hub.downloads) == sorted(needed)
+    hub.stop()
+    assert resolve_in_child("org/llama").path == converted
+
+
+def test_a_refused_repository_costs_no_download_of_weights(hub, resolve_in_child):
+    model = SafetensorsModel()
+    model.documents["tokenizer.json"]["normalizer"] = {"type": "NFC"}
+    hub.repositories["org/llama"] = model.files()
+
+    assert "convert_hf_to_gguf.py" in resolve_in_child("org/llama").error
+    assert hub.downloads == ["config.json", "tokenizer.json"]

@@ -1,0 +1,5 @@
+"""Turns what `--model` names into a GGUF file on this machine."""
+
+from batchmill_worker.models.resolve import ModelFile, resolve_model
+
+__all__ = ["ModelFile", "resolve_model"]

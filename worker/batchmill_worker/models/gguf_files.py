@@ -1,0 +1,99 @@
+"""GGUF file names: the parts of a split file, and the quantizations in a repository."""
+
+import re
+from pathlib import Path
+
+from batchmill.errors import ModelError
+from batchmill_worker.models.source import Source
+
+_NAME = re.compile(r"(?P<model>.*?)(?:-\d{5}-of-(?P<parts>(?!0{5})\d{5}))?(?P<suffix>\.gguf)", re.I)
+_QUANT = re.compile(
+    r"(?<![a-z0-9])(?:[it]?q\d(?:_(?:\d|[a-z]{1,3}))*|(?:bf|f|fp)(?:16|32)|(?:mx|nv)fp4)(?![a-z0-9])",
+    re.I,
+)
+LFS_POINTER = b"version https://git-lfs"
+
+
+def checked_parts(path: Path) -> list[Path]:
+    """Every part of the model that `path` belongs to, in order, each one a GGUF file."""
+    parts = [path.with_name(name) for name in _part_names(path.name)]
+    for part in parts:
+        if not part.exists():
+            raise ModelError(f"{part} is missing; put all {len(parts)} parts in one folder")
+        _check_magic(part)
+    return parts
+
+
+def choose(source: Source, quant: str | None) -> list[str]:
+    """The files of the model that `quant` selects. Empty if `source` has no GGUF model."""
+    models = {
+        name["model"]: _part_names(file)
+        for file in sorted(source.files)
+        if (name := _NAME.fullmatch(file)) and _is_model(name["model"])
+    }
+    if not models:
+        return []
+
+    matches = _matching(list(models), quant) if quant else list(models)
+    if len(matches) != 1:
+        problem = "several GGUF models" if matches else "no GGUF model"
+        wanted = f" for {quant}" if quant else ""
+        choices = ", ".join(_selector(model, list(models)) for model in matches or models)
+        raise ModelError(
+            f"{source.name} has {problem}{wanted}; write {source.name}:QUANT with one of {choices}"
+        )
+
+    parts = models[matches[0]]
+    if missing := [part for part in parts if part not in source.files]:
+        raise ModelError(f"{source.name} lacks the part {missing[0]}; choose another model")
+    return parts
+
+
+def _part_names(file: str) -> list[str]:
+    name = _NAME.fullmatch(file)
+    if not name or not name["parts"]:
+        return [file]
+    return [
+        f"{name['model']}-{number:05}-of-{name['parts']}{name['suffix']}"
+        for number in range(1, int(name["parts"]) + 1)
+    ]
+
+
+def _check_magic(path: Path) -> None:
+    if not path.is_file():
+        raise ModelError(f"{path} is not a regular file; give a GGUF file")
+    with path.open("rb") as file:
+        start = file.read(len(LFS_POINTER))
+    if not start:
+        raise ModelError(f"{path} is empty; download it again")
+    if start == LFS_POINTER:
+        raise ModelError(f"{path} is a Git LFS pointer, not the model; run 'git lfs pull'")
+    if not start.startswith(b"GGUF"):
+        raise ModelError(f"{path} is not a GGUF file; give one, or a safetensors model's folder")
+
+
+def _is_model(name: str) -> bool:
+    """Vision projectors and importance matrices are GGUF files too."""
+    file = name.rpartition("/")[2].lower()
+    return "mmproj" not in file and ("imatrix" not in file or _quant_of(name) is not None)
+
+
+def _quant_of(model: str) -> str | None:
+    """The last quantization in the name: `llama-bf16-Q4_0` was made from BF16 and is Q4_0."""
+    found: list[str] = _QUANT.findall(model)
+    return found[-1].upper() if found else None
+
+
+def _matching(models: list[str], selector: str) -> list[str]:
+    """The model with this very name, else those with this quantization or this ending."""
+    selector = selector.upper()
+    endings = tuple(separator + selector for separator in "-./")
+    return [model for model in models if model.upper() == selector] or [
+        model for model in models if _quant_of(model) == selector or model.upper().endswith(endings)
+    ]
+
+
+def _selector(model: str, models: list[str]) -> str:
+    """What a user can type to get `model`: its quantization if no other model shares it."""
+    quant = _quant_of(model)
+    return quant if quant and _matching(models, quant) == [model] else model

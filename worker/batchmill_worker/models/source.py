@@ -1,0 +1,31 @@
+"""The files of one model, in a folder or in a repository."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Self
+
+from batchmill.errors import ModelError
+
+
+@dataclass(frozen=True)
+class Source:
+    name: str
+    files: frozenset[str]
+    """Relative names, with `/` between folders."""
+    fetch: Callable[[str], Path]
+    """Gives a file's local path, downloading the file if need be."""
+
+    @classmethod
+    def of_folder(cls, name: str, folder: Path, pattern: str) -> Self:
+        files = (path.relative_to(folder) for path in folder.glob(pattern) if path.is_file())
+        return cls(name, frozenset(path.as_posix() for path in files), folder.joinpath)
+
+    def refusal(self, reason: str) -> ModelError:
+        return ModelError(
+            f"cannot convert {self.name}: {reason}; use a GGUF build of the model, "
+            "or make one with llama.cpp's convert_hf_to_gguf.py"
+        )
+
+    def damage(self, file: str, problem: str) -> ModelError:
+        return ModelError(f"{file} of {self.name} {problem}; download or save the model again")
