@@ -1,0 +1,1 @@
+"""Alembic migrations of batchmill's store. `batchmill db upgrade` runs them."""

@@ -1,0 +1,53 @@
+"""Run large batches of long LLM generations on your own GPUs, with results in SQL.
+
+The names in `__all__` are the whole public Python interface of this package.
+"""
+
+from importlib import import_module
+from typing import TYPE_CHECKING
+
+from batchmill.errors import (
+    BatchmillError,
+    BrokerError,
+    DatabaseError,
+    InputError,
+    JobFailedError,
+    ModelError,
+    NotFoundError,
+)
+
+if TYPE_CHECKING:
+    from batchmill.client import Batch, Client, Job
+    from batchmill.request import Message, Request
+    from batchmill.result import BatchStatus, Choice, Failure, Result, Usage
+else:
+    # Loaded on first use: `batchmill --help` and the executor need neither SQLAlchemy nor Celery.
+    def __getattr__(name: str) -> object:
+        if name in ("Batch", "Client", "Job"):
+            return getattr(import_module("batchmill.client"), name)
+        if name in ("Message", "Request"):
+            return getattr(import_module("batchmill.request"), name)
+        if name in ("BatchStatus", "Choice", "Failure", "Result", "Usage"):
+            return getattr(import_module("batchmill.result"), name)
+        raise AttributeError(f"module 'batchmill' has no attribute {name!r}")
+
+
+__all__ = [
+    "Batch",
+    "BatchStatus",
+    "BatchmillError",
+    "BrokerError",
+    "Choice",
+    "Client",
+    "DatabaseError",
+    "Failure",
+    "InputError",
+    "Job",
+    "JobFailedError",
+    "Message",
+    "ModelError",
+    "NotFoundError",
+    "Request",
+    "Result",
+    "Usage",
+]

@@ -1,0 +1,5 @@
+"""The side of batchmill that runs models. It needs the `worker` extra."""
+
+from batchmill_worker.counting import count_tokens
+
+__all__ = ["count_tokens"]

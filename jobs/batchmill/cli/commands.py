@@ -1,0 +1,217 @@
+"""The commands and their options. Each imports what it needs, so `--help` stays quick."""
+
+import signal
+import sys
+from collections.abc import Iterator
+from contextlib import closing, contextmanager, suppress
+from importlib.util import find_spec
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+import click
+
+from batchmill.cli import options
+from batchmill.cli.options import Values
+from batchmill.cli.terminal import counted, say, start_logging
+from batchmill.errors import BatchmillError, InputError
+from batchmill.names import check_name, default_alias
+
+if TYPE_CHECKING:
+    from batchmill.formats.batch_input import InputFile
+    from batchmill.store.database import Database
+
+_REFUSED, _INTERRUPTED = 2, 130
+
+
+class _Group(click.Group):
+    def invoke(self, ctx: click.Context) -> Any:
+        start_logging()
+        # Supervisors stop a process with SIGTERM, and it should leave as tidily as on Ctrl-C.
+        signal.signal(signal.SIGTERM, signal.default_int_handler)
+        try:
+            return super().invoke(ctx)
+        except BatchmillError as error:
+            say(f"error: {error}")
+            sys.exit(_REFUSED)
+        except KeyboardInterrupt:
+            sys.exit(_INTERRUPTED)
+
+
+@click.group(cls=_Group, context_settings={"help_option_names": ["-h", "--help"]})
+@click.version_option(package_name="batchmill")
+def cli() -> None:
+    """Run large batches of long LLM generations, with the results in SQL."""
+
+
+@cli.command()
+@options.file
+@options.model
+@options.output
+@options.output_format
+@options.name
+@options.alias
+@options.raw
+@options.request_defaults
+@options.executor_options
+@options.run_settings
+def run(
+    file: Path,
+    model: str,
+    output: Path | None,
+    file_format: str | None,
+    name: str | None,
+    alias: str | None,
+    raw: bool,
+    defaults: Values,
+    executor: Values,
+    given: Values,
+) -> None:
+    """Run a file from start to end, with no servers.
+
+    The same command again does only what is left.
+    """
+    _require_worker_extra("run")
+    from batchmill.cli.run import run_file
+    from batchmill.formats.export import Export
+    from batchmill.settings import load_settings
+
+    source = _input_file(file, _alias(model, alias), defaults, raw)
+    lease_seconds = load_settings(**given).lease_seconds
+    with _database(given) as database:
+        export = Export(output, file_format, keep=[file, Path(database.location)])
+        succeeded = run_file(database, source, model, name, executor, lease_seconds, export)
+    sys.exit(0 if succeeded else 1)
+
+
+@cli.command()
+@options.file
+@click.option("--model", help="The workers' name for the model. [default: as the file says]")
+@options.name
+@click.option("--priority", type=int, default=0, help="Higher runs first. [default: 0]")
+@options.raw
+@options.request_defaults
+@options.producer_settings
+def submit(
+    file: Path,
+    model: str | None,
+    name: str | None,
+    priority: int,
+    raw: bool,
+    defaults: Values,
+    given: Values,
+) -> None:
+    """Store a file as a batch for the workers, and print its id."""
+    from batchmill.client import Client
+    from batchmill.store.spool import Spool
+
+    source = _input_file(file, None if model is None else _alias(model), defaults, raw)
+    with Client(**given) as client, Spool() as spool:
+        source.read(spool.add)
+        click.echo(client._submit_spool(spool, name, priority).id)
+
+
+@cli.command()
+@options.model
+@options.alias
+@options.executor_options
+@options.worker_settings
+def worker(model: str, alias: str | None, executor: Values, given: Values) -> None:
+    """Serve one model's jobs until Ctrl-C or SIGTERM."""
+    _require_worker_extra("worker")
+    from batchmill.settings import load_settings
+    from batchmill_worker.executor.protocol import Options
+    from batchmill_worker.service import serve
+
+    start_logging(timestamps=True)
+    with suppress(KeyboardInterrupt):
+        serve(load_settings(**given), model, _alias(model, alias), Options(**executor))
+
+
+@cli.command()
+@click.argument("batch", required=False)
+@click.option("--json", "as_json", is_flag=True, help="Print JSON.")
+@options.reader_settings
+def status(batch: str | None, as_json: bool, given: Values) -> None:
+    """Show one batch, or the recent batches and the workers."""
+    from batchmill.cli.status import show_batch, show_overview
+    from batchmill.store import progress
+
+    with _database(given) as database:
+        if batch is None:
+            show_overview(progress.overview(database), as_json)
+        else:
+            show_batch(progress.of_batch(database, progress.find_batch(database, batch)), as_json)
+
+
+@cli.command()
+@click.argument("batch")
+@options.output
+@options.output_format
+@options.reader_settings
+def results(batch: str, output: Path | None, file_format: str | None, given: Values) -> None:
+    """Export a batch's results so far, in input order."""
+    from batchmill.formats.export import Export
+    from batchmill.store import progress
+    from batchmill.store.results import in_input_order
+
+    with _database(given) as database:
+        export = Export(output, file_format, keep=[Path(database.location)])
+        batch_id = progress.find_batch(database, batch)
+        written = export.write(in_input_order(database, batch_id))
+        if missing := progress.of_batch(database, batch_id).total - written:
+            say(f"{counted(missing, 'job')} left out, as not yet ended")
+
+
+@cli.command()
+@options.file
+@options.model
+@options.raw
+def count(file: Path, model: str, raw: bool) -> None:
+    """Count each request's prompt tokens, without generating."""
+    _require_worker_extra("count")
+    from batchmill.cli.count import count_file
+
+    sys.exit(0 if count_file(_input_file(file, _alias(model), {}, raw), model) else 1)
+
+
+@cli.group()
+def db() -> None:
+    """Look after the database."""
+
+
+@db.command()
+@options.reader_settings
+def upgrade(given: Values) -> None:
+    """Create the schema, or bring it up to date."""
+    with _database(given) as database:
+        database.upgrade()
+        say(f"{database.location} is up to date")
+
+
+@contextmanager
+def _database(given: Values) -> Iterator["Database"]:
+    from batchmill.settings import load_settings
+    from batchmill.store.database import Database
+
+    with closing(Database(load_settings(**given).database_url)) as database:
+        yield database
+
+
+def _input_file(path: Path, model: str | None, defaults: Values, raw: bool) -> "InputFile":
+    from batchmill.formats.batch_input import InputFile
+    from batchmill.request import check_defaults
+
+    check_defaults(defaults)
+    return InputFile(path, model, defaults, raw)
+
+
+def _alias(model: str, alias: str | None = None) -> str:
+    return check_name("the model's name", default_alias(model) if alias is None else alias)
+
+
+def _require_worker_extra(command: str) -> None:
+    if not all(map(find_spec, ["llama_cpp", "gguf", "huggingface_hub", "psutil"])):
+        raise InputError(
+            f"`batchmill {command}` needs the worker extra; in a checkout, "
+            "install it with: pip install '.[worker]'"
+        )

@@ -1,0 +1,114 @@
+"""Options that several commands share. Each group reaches its command as one dict."""
+
+from collections.abc import Callable
+from functools import wraps
+from pathlib import Path
+from typing import Any
+
+import click
+
+Command = Callable[..., Any]
+Values = dict[str, Any]
+
+_TOKENS = click.IntRange(2, 2**31 - 256)
+
+
+def _group(
+    name: str, options: dict[str, Callable[[Command], Command]]
+) -> Callable[[Command], Command]:
+    """Add `options`, and pass those that were given under `name`."""
+
+    def decorate(command: Command) -> Command:
+        @wraps(command)
+        def gather(**arguments: Any) -> Any:
+            values = {key: arguments.pop(key) for key in options}
+            given = {key: value for key, value in values.items() if value not in (None, ())}
+            return command(**arguments, **{name: given})
+
+        for option in reversed(options.values()):
+            option(gather)
+        return gather
+
+    return decorate
+
+
+def _options(**settings: Values) -> dict[str, Callable[[Command], Command]]:
+    return {
+        name: click.option(f"--{name.replace('_', '-')}", **{"default": None, **keywords})
+        for name, keywords in settings.items()
+    }
+
+
+request_defaults = _group(
+    "defaults",
+    _options(
+        max_tokens={"type": int, "help": "For rows that set none. [default: until the end]"},
+        temperature={"type": float, "help": "For rows that set none. [default: 1]"},
+        top_p={"type": float, "help": "For rows that set none. [default: 1]"},
+        top_k={"type": int, "help": "For rows that set none. [default: off]"},
+        min_p={"type": float, "help": "For rows that set none. [default: 0]"},
+        seed={"type": int, "help": "For rows that set none. [default: drawn for each job]"},
+        stop={"multiple": True, "help": "For rows that set none. May be repeated."},
+        ignore_eos={"is_flag": True, "help": "Never pick an end token, unless a row says so."},
+    ),
+)
+
+executor_options = _group(
+    "executor",
+    _options(
+        parallel={
+            "type": click.IntRange(1, 256),
+            "metavar": "N",
+            "help": "Jobs that run at a time. [default: 32 on a CPU, 64 on a GPU]",
+        },
+        context={
+            "type": _TOKENS,
+            "metavar": "TOKENS",
+            "help": "Bound on one job's prompt plus output. [default: the model's length]",
+        },
+        kv_cache={
+            "type": _TOKENS,
+            "metavar": "TOKENS",
+            "help": "Size of the cache that all jobs share. [default: from free memory]",
+        },
+        threads={
+            "type": click.IntRange(1, 512),
+            "metavar": "N",
+            "help": "CPU threads. [default: one for each core]",
+        },
+    )
+    | {
+        "prefix_reuse": click.option(
+            "--prefix-reuse/--no-prefix-reuse",
+            default=True,
+            help="Compute shared prompt prefixes once. [default: on]",
+        )
+    },
+)
+
+_DATABASE = {"metavar": "URL", "help": "[default: BATCHMILL_DATABASE_URL, else ./batchmill.db]"}
+_BROKER = {"metavar": "URL", "help": "[default: BATCHMILL_BROKER_URL, else Redis on localhost]"}
+_LEASE = {"type": float, "help": "[default: BATCHMILL_LEASE_SECONDS, else 30]"}
+
+reader_settings = _group("given", _options(database_url=_DATABASE))
+producer_settings = _group("given", _options(database_url=_DATABASE, broker_url=_BROKER))
+run_settings = _group("given", _options(database_url=_DATABASE, lease_seconds=_LEASE))
+worker_settings = _group(
+    "given", _options(database_url=_DATABASE, broker_url=_BROKER, lease_seconds=_LEASE)
+)
+
+file = click.argument("file", type=click.Path(path_type=Path, readable=False))
+model = click.option(
+    "--model", required=True, help="A GGUF file, a Hugging Face repository or a model's folder."
+)
+alias = click.option("--alias", help="The model's name in jobs. [default: the file's stem]")
+name = click.option("--name", help="A name for the batch, to use in place of its id.")
+raw = click.option(
+    "--raw", is_flag=True, help="A plain row's `prompt` is raw text, not a user message."
+)
+output = click.option(
+    "-o", "--output", type=click.Path(path_type=Path, readable=False), help="Write results here."
+)
+output_format = click.option(
+    "--format", "file_format", type=click.Choice(["jsonl"]), help="[default: from -o's ending]"
+)

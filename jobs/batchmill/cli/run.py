@@ -1,0 +1,96 @@
+"""`batchmill run`: store a file, work on it, export it and sum it up."""
+
+import hashlib
+import json
+import sys
+from contextlib import ExitStack
+
+from batchmill.cli.meter import Meter
+from batchmill.cli.options import Values
+from batchmill.cli.status import describe
+from batchmill.cli.terminal import counted, say
+from batchmill.formats.batch_input import InputFile
+from batchmill.formats.export import Export
+from batchmill.store import progress, results, submissions
+from batchmill.store.database import Database
+from batchmill.store.spool import Spool
+from batchmill_worker.executor.protocol import Options
+from batchmill_worker.feed import Feed
+from batchmill_worker.local import work_until_done
+from batchmill_worker.models import resolve_model
+from batchmill_worker.startup import start_executor
+
+
+def run_file(
+    database: Database,
+    source: InputFile,
+    model: str,
+    name: str | None,
+    executor_values: Values,
+    lease_seconds: float,
+    export: Export,
+) -> bool:
+    """True when every job succeeded."""
+    alias, options = str(source.model), Options(**executor_values)
+    speed = "nothing was left to do"
+    with ExitStack() as stack:
+        spool = stack.enter_context(Spool())
+        source.read(spool.add)
+        database.check()
+        model_file = resolve_model(model)
+        key = _key(spool, model_file.fingerprint, name, options)
+        batch_id = submissions.find_existing(database, name, key)
+        if batch_id is None or not progress.of_batch(database, batch_id).done:
+            # The model is loaded first, so that a bad one leaves no batch behind.
+            executor = stack.enter_context(start_executor(model_file, alias, options))
+            batch_id = submissions.add_batch(database, spool, name=name, key=key)
+            feed = Feed(
+                database,
+                executor,
+                model=alias,
+                fingerprint=model_file.fingerprint,
+                lease_seconds=lease_seconds,
+                batch_id=batch_id,
+            )
+            speed = _work(database, batch_id, feed)
+    return _conclude(database, batch_id, speed, export)
+
+
+def _key(spool: Spool, fingerprint: str, name: str | None, options: Options) -> str:
+    """What makes two runs the same batch. Options that only set the pace are left out."""
+    parts = [spool.digest(), fingerprint, name, options.context, options.prefix_reuse]
+    return "run:" + hashlib.sha256(json.dumps(parts).encode()).hexdigest()
+
+
+def _work(database: Database, batch_id: str, feed: Feed) -> str:
+    """Returns the speed, in words."""
+    status = progress.of_batch(database, batch_id)
+    left = status.queued + status.running
+    say(
+        f"{batch_id}: {counted(left, 'job')} to do"
+        + f" of {status.total:,}" * (left < status.total)
+    )
+    try:
+        with feed, Meter(status) as meter:
+            work_until_done(database, batch_id, feed, meter.show)
+            return meter.speed()
+    except KeyboardInterrupt:
+        say("interrupted; what has ended is stored, and the same command does the rest")
+        raise
+
+
+def _conclude(database: Database, batch_id: str, speed: str, export: Export) -> bool:
+    places = f"the `results` view of {database.location}"
+    # A terminal is no place for a whole batch.
+    if export.path or not sys.stdout.isatty():
+        export.write(results.in_input_order(database, batch_id))
+        places = f"{export.path or 'standard output'}, and {places}"
+    else:
+        places += f"; export them with `batchmill results {batch_id} -o FILE.jsonl`"
+    status = progress.of_batch(database, batch_id)
+    lines = [*describe(status), ("speed", speed)]
+    if status.failed and (failed := results.first_failed(database, batch_id)) and failed.error:
+        lines.append(("failure", f"{failed.custom_id}: {failed.error.message}"))
+    for label, text in [*lines, ("results", places)]:
+        say(f"{label:<9}{text}")
+    return status.succeeded == status.total

@@ -1,0 +1,32 @@
+"""Messages for people."""
+
+import logging
+import sys
+
+
+def printable(text: str) -> str:
+    """Users' and models' text must not drive the terminal, so control characters are spelt out."""
+    return "".join(c if c.isprintable() else repr(c)[1:-1] for c in text)
+
+
+def say(message: str) -> None:
+    print(printable(message), file=sys.stderr, flush=True)
+
+
+def counted(count: int, noun: str) -> str:
+    return f"{count:,} {noun}{'' if count == 1 else 's'}"
+
+
+class _Handler(logging.Handler):
+    """Looks up stderr at each record, because a progress bar takes it over."""
+
+    def emit(self, record: logging.LogRecord) -> None:
+        for line in self.format(record).split("\n"):
+            say(line)
+
+
+def start_logging(*, timestamps: bool = False) -> None:
+    form = "%(asctime)s %(levelname)s %(message)s" if timestamps else "%(message)s"
+    logging.basicConfig(format=form, handlers=[_Handler()], force=True)
+    for package in ("batchmill", "batchmill_worker"):
+        logging.getLogger(package).setLevel(logging.INFO)

@@ -1,0 +1,145 @@
+"""Celery and Redis, as producers and workers share them.
+
+SQL is the record, and nothing here is needed to keep a job. A message is a ticket for a share of
+one model's waiting jobs. Tickets carry nothing and are interchangeable, so Redis stays small and
+a lost or repeated one does no harm.
+"""
+
+import time
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager, suppress
+from typing import Any
+from urllib.parse import urlsplit
+
+import redis
+from celery import Celery
+from kombu.exceptions import KombuError
+from redis.backoff import NoBackoff
+from redis.retry import Retry
+
+from batchmill.errors import BrokerError, InputError
+
+TICKET_TASK = "batchmill.ticket"
+_KEY_PREFIX = "batchmill:"
+_TIMEOUT_SECONDS = 2
+# How often a waiting client asks SQL when Redis has announced nothing.
+_POLL_SECONDS = 1.0
+_MIN_WAKE_SECONDS = 0.02
+
+
+def queue_name(model: str) -> str:
+    return f"model.{model}"
+
+
+class Broker:
+    """Opens no connection until it is used."""
+
+    def __init__(self, url: str) -> None:
+        self.location = _location(url)
+        """Where Redis is, with no password."""
+        self._redis = redis.Redis.from_url(
+            url,
+            socket_timeout=_TIMEOUT_SECONDS,
+            socket_connect_timeout=_TIMEOUT_SECONDS,
+            # One more try replaces a connection that a restart of Redis has left dead.
+            retry=Retry(NoBackoff(), 1),
+        )
+        self.app = _celery_app(url)
+
+    def check(self) -> None:
+        with self._reporting():
+            self._redis.ping()
+
+    def issue_ticket(self, model: str) -> None:
+        """Make sure that a ticket for `model` is out. One that still waits will do."""
+        queue = queue_name(model)
+        with self._reporting():
+            if not self._redis.llen(_KEY_PREFIX + queue):
+                self.app.send_task(TICKET_TASK, queue=queue, ignore_result=True)
+
+    def announce(self, topics: Iterable[str]) -> None:
+        """Wake whoever listens for these batch or job ids."""
+        with self._reporting(), self._redis.pipeline(transaction=False) as pipeline:
+            for topic in topics:
+                pipeline.publish(_KEY_PREFIX + topic, b"")
+            pipeline.execute()
+
+    @contextmanager
+    def listen(self, topic: str) -> Iterator["Listener"]:
+        listener = Listener(self._redis, _KEY_PREFIX + topic)
+        try:
+            yield listener
+        finally:
+            listener.close()
+
+    def close(self) -> None:
+        self.app.close()
+        self._redis.close()
+
+    @contextmanager
+    def _reporting(self) -> Iterator[None]:
+        try:
+            yield
+        except (redis.RedisError, KombuError) as error:
+            raise BrokerError(f"Redis at {self.location}: {str(error).rstrip('.')}") from error
+
+
+class Listener:
+    """Sleeps between two looks at SQL, and wakes early on an announcement. Works without Redis."""
+
+    def __init__(self, client: redis.Redis, channel: str) -> None:
+        self._subscription = client.pubsub()
+        self._channel = channel
+
+    def wait(self, at_most: float = _POLL_SECONDS) -> None:
+        seconds = min(at_most, _POLL_SECONDS)
+        start = time.monotonic()
+        pause = seconds
+        with suppress(redis.RedisError):
+            if not self._subscription.subscribed:
+                # The confirmation wakes the caller, who then sees what came before it.
+                self._subscription.subscribe(self._channel)
+            if self._subscription.get_message(timeout=seconds):
+                while self._subscription.get_message():
+                    pass
+            pause = min(seconds, _MIN_WAKE_SECONDS)
+        time.sleep(max(0, start + pause - time.monotonic()))
+
+    def close(self) -> None:
+        self._subscription.close()
+
+
+def _location(url: str) -> str:
+    with suppress(ValueError):
+        parts = urlsplit(url)
+        # An `@` after the host is the rest of a password, which must not be shown.
+        whole = "@" not in parts.path + parts.query + parts.fragment
+        numbered = parts.path in ("", "/") or parts.path[1:].isdecimal()
+        if parts.scheme in ("redis", "rediss") and parts.hostname and whole and numbered:
+            return f"{parts.hostname}:{parts.port or 6379}"
+    raise InputError(
+        "the broker URL must be redis://:PASSWORD@HOST:PORT/NUMBER or rediss://…, "
+        "with any of @ : / ? # % in the password percent-encoded"
+    )
+
+
+def _celery_app(url: str) -> Celery:
+    """A guest in programs that have their own: never the current app, and under its own keys."""
+    app = Celery("batchmill", set_as_current=False, fixups=[])
+    options: dict[str, Any] = {
+        "global_keyprefix": _KEY_PREFIX,
+        # Tickets are acknowledged on receipt, and work is recovered through SQL leases.
+        "ack_emulation": False,
+        "socket_connect_timeout": _TIMEOUT_SECONDS,
+        "max_retries": 0,
+    }
+    app.conf.update(
+        # The host program's CELERY_BROKER_URL would beat `broker_url`, but not these two.
+        broker_read_url=url,
+        broker_write_url=url,
+        broker_transport_options=options,
+        accept_content=["json"],
+        task_ignore_result=True,
+        task_publish_retry_policy={"max_retries": 1, "interval_start": 0},
+    )
+    return app

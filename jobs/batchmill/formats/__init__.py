@@ -1,0 +1,1 @@
+"""The files that batchmill reads and writes."""

@@ -1,0 +1,140 @@
+"""What a job gave, and how far a batch has come."""
+
+from dataclasses import dataclass
+from datetime import datetime
+from typing import Literal
+
+from pydantic import BaseModel, ConfigDict, JsonValue, computed_field
+
+Status = Literal[
+    "queued",  # waits for a worker
+    "running",  # a worker holds it
+    "succeeded",  # every choice has a finish reason
+    "failed",  # it cannot run; `error` says why
+    "cancelled",  # a user stopped it
+    "expired",  # its deadline passed first
+]
+Endpoint = Literal["chat", "completion"]
+FinishReason = Literal["stop", "length"]
+StopCause = Literal["end_token", "stop_string", "max_tokens", "context", "repetition"]
+
+
+class _Record(BaseModel):
+    model_config = ConfigDict(frozen=True)
+
+
+class Usage(_Record):
+    """Token counts, all taken from token ids."""
+
+    prompt_tokens: int = 0
+    """The whole rendered prompt, cached part included."""
+    cached_tokens: int = 0
+    """The part of the prompt that another job had already computed."""
+    completion_tokens: int = 0
+    """Every generated token, the end token included."""
+    reasoning_tokens: int = 0
+
+    @computed_field  # type: ignore[prop-decorator]
+    @property
+    def total_tokens(self) -> int:
+        return self.prompt_tokens + self.completion_tokens
+
+
+class Choice(_Record):
+    """One reply to a request."""
+
+    index: int
+    text: str
+    reasoning: str | None = None
+    finish_reason: FinishReason | None
+    stop_cause: StopCause | None
+    seed: int
+    logprobs: JsonValue = None
+
+
+class Failure(_Record):
+    """Why a job did not succeed."""
+
+    code: str
+    message: str
+
+
+class Result(_Record):
+    """The record of a job that has ended."""
+
+    job_id: str
+    batch_id: str | None
+    custom_id: str | None
+    endpoint: Endpoint
+    model: str
+    model_fingerprint: str | None
+    status: Status
+    choices: list[Choice]
+    usage: Usage
+    error: Failure | None
+    attempts: int
+    worker: str | None
+    created_at: datetime
+    started_at: datetime | None
+    finished_at: datetime
+    metadata: dict[str, JsonValue] | None
+
+    @property
+    def text(self) -> str | None:
+        """The text of choice 0; `None` when the job has no choice."""
+        return self.choices[0].text if self.choices else None
+
+    @property
+    def finish_reason(self) -> FinishReason | None:
+        return self.choices[0].finish_reason if self.choices else None
+
+
+class BatchStatus(_Record):
+    """A batch's counts at one moment."""
+
+    id: str
+    name: str | None
+    created_at: datetime
+    models: list[str]
+    total: int
+    queued: int
+    running: int
+    succeeded: int
+    failed: int
+    cancelled: int
+    expired: int
+    usage: Usage
+    finish_reasons: dict[FinishReason, int]
+    unserved_models: list[str]
+    """The models that have jobs waiting in this batch and no live worker."""
+    served_models: list[str]
+    """Every model that a live worker serves."""
+
+    @computed_field  # type: ignore[prop-decorator]
+    @property
+    def done(self) -> bool:
+        return self.queued == self.running == 0
+
+
+@dataclass(frozen=True, slots=True)
+class Reply:
+    """A choice as the executor made it."""
+
+    text: str
+    token_ids: bytes
+    """Little-endian 32-bit ids of the generated tokens."""
+    finish_reason: FinishReason | None
+    stop_cause: StopCause | None
+    seed: int
+
+
+@dataclass(frozen=True, slots=True)
+class Outcome:
+    """How one attempt at a job ended, on its way from the executor to the store."""
+
+    job_id: str
+    attempt: int
+    replies: tuple[Reply, ...] = ()
+    prompt_tokens: int = 0
+    cached_tokens: int = 0
+    error: Failure | None = None

@@ -1,0 +1,140 @@
+"""Connections and transactions, alike on SQLite and PostgreSQL."""
+
+import sqlite3
+import threading
+import time
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+
+from sqlalchemy import URL, Connection, Engine, Table, create_engine, event, exc, make_url
+from sqlalchemy.dialects import postgresql, sqlite
+
+from batchmill.errors import DatabaseError, InputError
+from batchmill.store import schema
+
+_CONNECT_SECONDS = 4
+_BUSY_SECONDS = 60
+# Alembic keeps the migration that is running in module globals.
+_migrating = threading.Lock()
+
+
+class Database:
+    """Opens no connection until the first transaction, which also checks the schema."""
+
+    def __init__(self, url: str) -> None:
+        parsed = _parse_url(url)
+        self.is_sqlite = parsed.get_backend_name() == "sqlite"
+        self._engine = _sqlite_engine(parsed) if self.is_sqlite else _postgresql_engine(parsed)
+        self._checked = False
+        self.location = (
+            str(parsed.database)
+            if self.is_sqlite
+            else parsed.set(drivername="postgresql", query={}).render_as_string(hide_password=True)
+        )
+        """Where the database is, with no password."""
+
+    @contextmanager
+    def read(self) -> Iterator[Connection]:
+        self.check()
+        with self._transaction(write=False) as connection:
+            yield connection
+
+    @contextmanager
+    def write(self) -> Iterator[Connection]:
+        self.check()
+        with self._transaction(write=True) as connection:
+            yield connection
+
+    def check(self) -> None:
+        """Reach the database and make sure of its schema. A SQLite file is upgraded in place."""
+        if self._checked:
+            return
+        with self._transaction(write=False) as connection:
+            current = schema.is_current(connection)
+        if not current:
+            if not self.is_sqlite:
+                raise DatabaseError(
+                    f"database {self.location}: the batchmill schema is missing or old; "
+                    "run `batchmill db upgrade`"
+                )
+            self.upgrade()
+        self._checked = True
+
+    def upgrade(self, revision: str = schema.HEAD) -> None:
+        with _migrating, self._transaction(write=True) as connection:
+            schema.migrate(connection, revision)
+
+    def close(self) -> None:
+        self._engine.dispose()
+
+    @contextmanager
+    def _transaction(self, *, write: bool) -> Iterator[Connection]:
+        try:
+            with self._engine.begin() as connection:
+                if self.is_sqlite:
+                    # A deferred transaction that turns to writing fails at once under contention.
+                    connection.exec_driver_sql("BEGIN IMMEDIATE" if write else "BEGIN")
+                yield connection
+        except exc.IntegrityError:
+            raise
+        except exc.DBAPIError as error:
+            cause = str(error.orig).partition("\n")[0]
+            raise DatabaseError(f"database {self.location}: {cause}") from error
+
+
+def upsert(connection: Connection, table: Table) -> postgresql.Insert | sqlite.Insert:
+    """An INSERT that has the `on_conflict_*` methods."""
+    return (sqlite if connection.dialect.name == "sqlite" else postgresql).insert(table)  # type: ignore[no-any-return]
+
+
+def _parse_url(text: str) -> URL:
+    try:
+        url = make_url(text)
+    except (exc.ArgumentError, ValueError):
+        url = None
+    # An `@` in the host or database name is the rest of a password, which must not be shown.
+    if url and url.get_backend_name() in ("postgresql", "postgres"):
+        if "@" not in f"{url.host}{url.database}":
+            return url.set(drivername="postgresql+psycopg")
+    elif url and url.get_backend_name() == "sqlite" and not url.host:
+        if url.database in (None, "", ":memory:"):
+            raise InputError("the SQLite database must be a file, such as sqlite:///batchmill.db")
+        return URL.create("sqlite", database=str(Path(str(url.database)).expanduser().absolute()))
+    raise InputError(
+        "the database URL must be sqlite:///PATH or postgresql://USER:PASSWORD@HOST:PORT/NAME, "
+        "with any of @ : / % in the password percent-encoded"
+    )
+
+
+def _postgresql_engine(url: URL) -> Engine:
+    defaults = {"connect_timeout": str(_CONNECT_SECONDS), "client_encoding": "utf8"}
+    return create_engine(
+        url.set(query={**defaults, **url.query}),
+        pool_pre_ping=True,
+        hide_parameters=True,
+        isolation_level="READ COMMITTED",
+        execution_options={"schema_translate_map": {None: schema.POSTGRESQL_SCHEMA}},
+    )
+
+
+def _sqlite_engine(url: URL) -> Engine:
+    engine = create_engine(
+        url, hide_parameters=True, connect_args={"timeout": _BUSY_SECONDS, "isolation_level": None}
+    )
+    event.listen(engine, "connect", _prepare_sqlite)
+    return engine
+
+
+def _prepare_sqlite(connection: sqlite3.Connection, _record: object) -> None:
+    connection.execute("PRAGMA foreign_keys = ON")
+    deadline = time.monotonic() + _BUSY_SECONDS
+    while True:
+        try:
+            connection.execute("PRAGMA journal_mode = WAL")
+            return
+        except sqlite3.OperationalError as error:
+            # The first switch to WAL ignores the busy timeout when two processes race for it.
+            if error.sqlite_errorcode != sqlite3.SQLITE_BUSY or time.monotonic() > deadline:
+                raise
+            time.sleep(0.01)

@@ -1,0 +1,126 @@
+"""Read the results of jobs that have ended, a page at a time."""
+
+import json
+from collections import defaultdict
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+from sqlalchemy import Connection, Row, select
+
+from batchmill.errors import NotFoundError
+from batchmill.result import Choice, Failure, Result, Usage
+from batchmill.store import ids
+from batchmill.store.database import Database
+from batchmill.store.tables import batches, choices, completions, has_status, inputs, jobs, lanes
+
+# Small enough that a page of very long replies is still a few tens of megabytes.
+_PAGE = 200
+
+
+def check_job(database: Database, job_id: str) -> None:
+    visible = (
+        select(jobs.c.id)
+        .select_from(jobs.join(lanes).outerjoin(batches))
+        .where(jobs.c.id == job_id, batches.c.staged_until.is_(None))
+    )
+    with database.read() as connection:
+        if not job_id.isprintable() or connection.scalar(visible) is None:
+            raise NotFoundError(f"there is no job {job_id!r:.80} in {database.location}")
+
+
+def of_job(database: Database, job_id: str) -> Result | None:
+    """The job's result, or `None` while it is queued or running."""
+    with database.read() as connection:
+        return next(iter(_load(connection, [job_id])), None)
+
+
+def first_failed(database: Database, batch_id: str) -> Result | None:
+    in_batch = jobs.c.id.between(*ids.job_id_range(batch_id))
+    query = select(jobs.c.id).where(in_batch, has_status("failed")).order_by(jobs.c.id).limit(1)
+    with database.read() as connection:
+        return next(iter(_load(connection, connection.scalars(query).all())), None)
+
+
+def in_input_order(database: Database, batch_id: str) -> Iterator[Result]:
+    """The batch's results so far. No transaction stays open between pages."""
+    after, end = ids.job_id_range(batch_id)
+    job_id = completions.c.job_id
+    while True:
+        with database.read() as connection:
+            query = select(job_id).where(job_id > after, job_id < end).order_by(job_id)
+            job_ids = connection.scalars(query.limit(_PAGE)).all()
+            page = _load(connection, job_ids)
+        yield from page
+        if len(job_ids) < _PAGE:
+            return
+        after = job_ids[-1]
+
+
+def ended_after(database: Database, batch_id: str, cursor: int) -> tuple[list[Result], int]:
+    """The batch's next results in the order in which they ended, and the cursor past them."""
+    with database.read() as connection:
+        rows = connection.execute(
+            select(completions.c.job_id, completions.c.number)
+            .where(completions.c.batch_id == batch_id, completions.c.number > cursor)
+            .order_by(completions.c.number)
+            .limit(_PAGE)
+        ).all()
+        return _load(connection, [row.job_id for row in rows]), rows[-1].number if rows else cursor
+
+
+def _load(connection: Connection, job_ids: Sequence[str]) -> list[Result]:
+    if not job_ids:
+        return []
+    job_query = (
+        select(
+            jobs, lanes.c.batch_id, lanes.c.model, *inputs.c["custom_id", "endpoint", "metadata"]
+        )
+        .select_from(jobs.join(lanes).join(inputs))
+        .where(jobs.c.id.in_(job_ids), jobs.c.finished_at.is_not(None))
+    )
+    found = {row.id: row for row in connection.execute(job_query)}
+    if not found:
+        return []
+    choice_query = (
+        select(*(column for column in choices.c if column is not choices.c.token_ids))
+        .where(choices.c.job_id.in_(found))
+        .order_by(choices.c.job_id, choices.c.choice_index)
+    )
+    choices_of = defaultdict(list)
+    for row in connection.execute(choice_query):
+        choices_of[row.job_id].append(row)
+    return [_result(found[job_id], choices_of[job_id]) for job_id in job_ids if job_id in found]
+
+
+def _result(job: Row[*tuple[Any, ...]], choice_rows: list[Row[*tuple[Any, ...]]]) -> Result:
+    usage = {name: sum(getattr(row, name) for row in choice_rows) for name in Usage.model_fields}
+    return Result(
+        job_id=job.id,
+        batch_id=job.batch_id,
+        custom_id=job.custom_id,
+        endpoint=job.endpoint,
+        model=job.model,
+        model_fingerprint=job.model_fingerprint,
+        status=job.status,
+        choices=[_choice(row) for row in choice_rows],
+        usage=Usage(**usage),
+        error=Failure(code=job.error_code, message=job.error) if job.error_code else None,
+        attempts=job.attempts,
+        worker=job.worker,
+        created_at=job.created_at,
+        started_at=job.started_at,
+        finished_at=job.finished_at,
+        metadata=job.metadata and json.loads(job.metadata),
+    )
+
+
+def _choice(row: Row[*tuple[Any, ...]]) -> Choice:
+    return Choice(
+        index=row.choice_index,
+        text=row.exact_text.decode() if row.exact_text else row.text,
+        reasoning=row.reasoning,
+        finish_reason=row.finish_reason,
+        stop_cause=row.stop_cause,
+        seed=row.seed,
+        logprobs=row.logprobs and json.loads(row.logprobs),
+    )

@@ -1,0 +1,175 @@
+"""Add jobs. A batch is staged in short transactions and becomes visible in the last one."""
+
+from collections.abc import Sequence
+from contextlib import suppress
+from typing import Any
+
+from sqlalchemy import Connection, delete, exc, insert, select, update
+
+from batchmill.errors import DatabaseError, InputError
+from batchmill.names import check_name
+from batchmill.request import Request
+from batchmill.store import ids
+from batchmill.store.clock import now
+from batchmill.store.database import Database, upsert
+from batchmill.store.spool import JobRow, Spool
+from batchmill.store.tables import batches, inputs, jobs, lanes
+from batchmill.store.tally import Tally
+
+MAX_PRIORITY = 1_000_000
+# A producer that stages nothing for this long is taken for dead.
+STAGING_SECONDS = 120
+_DELETE_ROWS = 2000
+
+
+def add_job(database: Database, request: Request, priority: int = 0) -> str:
+    _check_priority(priority)
+    # With no sort key, jobs enqueued alone run in the order in which they came.
+    row = JobRow.of(request)._replace(sort_key=b"")
+    job_id = ids.new_job_id()
+    with database.write() as connection:
+        lane_id = _shared_lane(connection, row.model, priority)
+        _insert_jobs(connection, [(job_id, None, row)], {row.model: lane_id})
+        tally = Tally()
+        tally.add(lane_id, queued=1)
+        tally.write(connection)
+    return job_id
+
+
+def add_batch(
+    database: Database,
+    spool: Spool,
+    *,
+    name: str | None = None,
+    priority: int = 0,
+    key: str | None = None,
+) -> str:
+    """Store the batch whole or not at all. Under a `key` that exists, return that batch's id."""
+    _check_priority(priority)
+    if existing := find_existing(database, name, key):
+        return existing
+    sweep_staged(database)
+    batch_id = ids.new_batch_id()
+    try:
+        lane_ids = _stage(database, batch_id, spool, priority)
+        with database.write() as connection:
+            _update_staged(connection, batch_id, staged_until=None, name=name, key=key)
+            tally = Tally()
+            for model, lane_id in lane_ids.items():
+                tally.add(lane_id, queued=spool.counts[model])
+            tally.write(connection)
+    except BaseException as error:
+        # Should this fail too, a later sweep finishes it.
+        with suppress(DatabaseError):
+            _discard(database, batch_id)
+        if isinstance(error, exc.IntegrityError) and (rival := find_existing(database, name, key)):
+            return rival
+        raise
+    return batch_id
+
+
+def find_existing(database: Database, name: str | None, key: str | None) -> str | None:
+    """The batch stored under `key`, if any. A `name` that another batch has is refused."""
+    if name is not None:
+        check_name("the batch name", name)
+    with database.read() as connection:
+        if key and (found := connection.scalar(select(batches.c.id).where(batches.c.key == key))):
+            return str(found)
+        if name and (found := connection.scalar(select(batches.c.id).filter_by(name=name))):
+            raise InputError(f"the name {name!r} is taken by {found}; choose another")
+    return None
+
+
+def sweep_staged(database: Database) -> None:
+    """Remove what dead producers left behind."""
+    with database.read() as connection:
+        dead = connection.scalars(select(batches.c.id).where(batches.c.staged_until < now())).all()
+    for batch_id in dead:
+        _discard(database, batch_id)
+
+
+def _check_priority(priority: int) -> None:
+    if type(priority) is not int or abs(priority) > MAX_PRIORITY:
+        raise InputError(f"priority: must be a whole number within ±{MAX_PRIORITY:,}")
+
+
+def _shared_lane(connection: Connection, model: str, priority: int) -> int:
+    query = select(lanes.c.id).filter_by(batch_id=None, model=model, priority=priority)
+    if (lane_id := connection.scalar(query)) is None:
+        values = {"model": model, "priority": priority}
+        connection.execute(upsert(connection, lanes).values(values).on_conflict_do_nothing())
+        lane_id = connection.execute(query).scalar_one()
+    return int(lane_id)
+
+
+def _stage(database: Database, batch_id: str, spool: Spool, priority: int) -> dict[str, int]:
+    """Write the jobs. Their lanes still count none as queued, so no worker looks at them."""
+    with database.write() as connection:
+        connection.execute(
+            insert(batches).values(id=batch_id, created_at=now(), staged_until=now(STAGING_SECONDS))
+        )
+        add_lane = insert(lanes).values(batch_id=batch_id, priority=priority).returning(lanes.c.id)
+        lane_ids = {
+            model: connection.execute(add_lane, {"model": model}).scalar_one()
+            for model in spool.counts
+        }
+    start = 0
+    for chunk in spool.chunks():
+        rows = [(ids.job_id_in_batch(batch_id, n), n, row) for n, row in enumerate(chunk, start)]
+        start += len(chunk)
+        with database.write() as connection:
+            _update_staged(connection, batch_id, staged_until=now(STAGING_SECONDS))
+            _insert_jobs(connection, rows, lane_ids)
+    return lane_ids
+
+
+def _update_staged(connection: Connection, batch_id: str, **values: Any) -> None:
+    alive = (batches.c.id == batch_id) & (batches.c.staged_until > now())
+    if not connection.execute(update(batches).where(alive).values(values)).rowcount:
+        raise DatabaseError(
+            f"the submit stalled for over {STAGING_SECONDS} s and was dropped; submit it again"
+        )
+
+
+def _insert_jobs(
+    connection: Connection, rows: Sequence[tuple[str, int | None, JobRow]], lane_ids: dict[str, int]
+) -> None:
+    connection.execute(
+        insert(jobs).values(status="queued", created_at=now()),
+        [
+            {"id": job_id, "lane_id": lane_ids[row.model], "sort_key": row.sort_key}
+            for job_id, _, row in rows
+        ],
+    )
+    connection.execute(
+        insert(inputs),
+        [
+            {
+                "job_id": job_id,
+                "position": position,
+                "custom_id": row.custom_id,
+                "endpoint": row.endpoint,
+                "seed": row.seed,
+                "metadata": row.metadata,
+                "prompt": row.prompt,
+                "body": row.body,
+            }
+            for job_id, position, row in rows
+        ],
+    )
+
+
+def _discard(database: Database, batch_id: str) -> None:
+    """Delete a batch that is still staged, in short transactions."""
+    staged = (batches.c.id == batch_id) & batches.c.staged_until.is_not(None)
+    some_jobs = select(jobs.c.id).where(jobs.c.id.between(*ids.job_id_range(batch_id)))
+    while True:
+        with database.write() as connection:
+            # With its time in the past, the producer can no longer publish what is left.
+            condemn = update(batches).where(staged).values(staged_until=now(-STAGING_SECONDS))
+            if not connection.execute(condemn).rowcount:
+                return
+            doomed = jobs.c.id.in_(some_jobs.limit(_DELETE_ROWS))
+            if not connection.execute(delete(jobs).where(doomed)).rowcount:
+                connection.execute(delete(batches).where(staged))
+                return

@@ -1,0 +1,12 @@
+"""Runs on the connection that `batchmill.store.schema` passes in, inside its transaction."""
+
+from alembic import context
+
+from batchmill.store.tables import VERSION_TABLE, metadata
+
+context.configure(
+    connection=context.config.attributes["connection"],
+    target_metadata=metadata,
+    version_table=VERSION_TABLE,
+)
+context.run_migrations()

@@ -1,0 +1,132 @@
+"""The Celery side of a worker: it takes tickets, and issues one when it has room and sees work.
+
+`celery -A batchmill_worker.celery_app inspect active` reaches the workers through `app`.
+"""
+
+import logging
+import socket
+import threading
+from contextlib import suppress
+from typing import Any, Self
+
+from celery import Celery
+from celery.worker import WorkController, state
+
+from batchmill.dispatch import TICKET_TASK, Broker, queue_name
+from batchmill.errors import BrokerError, DatabaseError
+from batchmill.settings import load_settings
+from batchmill_worker.feed import Claim, Feed
+
+logger = logging.getLogger(__name__)
+
+_STOP_SECONDS = 3
+
+
+class TicketDesk:
+    """Runs a Celery worker in a thread. Each task claims a share of jobs and lasts as they do.
+
+    One task waits for room at a time. While it does, the worker takes no further ticket, which
+    leaves those in Redis to workers that can use them.
+    """
+
+    def __init__(self, broker: Broker, feed: Feed) -> None:
+        self._feed = feed
+        self._waiting = threading.Lock()
+        self._counting = threading.Lock()
+        self._feeding = 0
+        self.claimed = threading.Event()
+        """Set whenever a task has claimed jobs, and so no longer waits."""
+        app, queue = broker.app, queue_name(feed.worker.model)
+        app.conf.update(
+            broker_connection_max_retries=None,
+            broker_connection_retry_on_startup=True,
+            worker_disable_prefetch=True,
+            worker_prefetch_multiplier=1,
+        )
+        app.task(name=TICKET_TASK, shared=False, lazy=False)(lambda: self._redeem())
+        self._controller = _Controller(
+            app=app,
+            hostname=f"batchmill@{feed.worker.id}",
+            queues=[queue],
+            # The solo pool answers no ping during a task, and CUDA does not survive a fork.
+            pool_cls="threads",
+            concurrency=feed.capacity + 2,
+            without_mingle=True,
+            without_gossip=True,
+        )
+        self._controller.allow_tasks(1)
+        self._thread = threading.Thread(target=self._controller.start, daemon=True)
+
+    def __enter__(self) -> Self:
+        self._thread.start()
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        """The feed must be closed by now, or its tasks will not return."""
+        state.should_stop = 0  # type: ignore[assignment]
+        self._controller.wake()
+        self._thread.join(_STOP_SECONDS)
+
+    @property
+    def has_ticket(self) -> bool:
+        return self._waiting.locked()
+
+    def check(self) -> None:
+        if not self._thread.is_alive():
+            raise BrokerError("the Celery worker has stopped; the log above says why")
+
+    def _redeem(self) -> int:
+        """Returns the number of jobs that this ticket brought."""
+        claim = self._claim_when_there_is_room()
+        if claim.size:
+            self._count_feeding(+1)
+            self.claimed.set()
+            claim.wait()
+            self._count_feeding(-1)
+        else:
+            self._controller.wake()
+        return claim.size
+
+    def _claim_when_there_is_room(self) -> Claim:
+        if not self._waiting.acquire(blocking=False):
+            return Claim(0)
+        try:
+            return self._feed.claim() if self._feed.wait_for_room() else Claim(0)
+        except DatabaseError as error:
+            logger.warning("%s; no jobs were claimed", error)
+            return Claim(0)
+        finally:
+            self._waiting.release()
+
+    def _count_feeding(self, change: int) -> None:
+        with self._counting:
+            self._feeding += change
+            self._controller.allow_tasks(self._feeding + 1)
+
+
+class _Controller(WorkController):
+    """A Celery worker whose limit on tasks can change at once, from any thread."""
+
+    def on_before_init(self, **_: Any) -> None:
+        self._bell, self._button = socket.socketpair()
+        self._button.setblocking(False)
+
+    def allow_tasks(self, count: int) -> None:
+        # With `worker_disable_prefetch`, Celery fetches only while it has fewer tasks than this.
+        self.max_concurrency = count
+        self.wake()
+
+    def wake(self) -> None:
+        """Celery looks at the limit between events, and would otherwise sleep for a second."""
+        with suppress(BlockingIOError):
+            self._button.send(b"!")
+
+    def register_with_event_loop(self, hub: Any) -> None:
+        super().register_with_event_loop(hub)
+        hub.add_reader(self._bell.fileno(), self._bell.recv, 4096)
+
+
+def __getattr__(name: str) -> Celery:
+    if name != "app":
+        raise AttributeError(name)
+    return Broker(load_settings().broker_url).app

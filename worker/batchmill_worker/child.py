@@ -1,0 +1,89 @@
+"""The worker's end of an executor process.
+
+llama.cpp aborts or segfaults on some inputs, and CUDA does not survive a fork: hence a process of
+its own, started afresh.
+"""
+
+import os
+import signal
+import subprocess
+import sys
+import threading
+from collections import deque
+from contextlib import suppress
+from multiprocessing import Pipe
+
+from batchmill.errors import ModelError
+from batchmill.request import Assignment
+from batchmill_worker.executor.protocol import Ready, Refused, Report, Setup
+
+# -P keeps the current folder, with whatever modules it holds, off the import path.
+_COMMAND = [sys.executable, "-P", "-m", "batchmill_worker.executor"]
+
+
+class ExecutorDiedError(Exception):
+    """The message says how."""
+
+
+class Child:
+    def __init__(self, setup: Setup) -> None:
+        self._setup = setup
+        self._pipe, far_end = Pipe()
+        with far_end:
+            self._process = subprocess.Popen(
+                [*_COMMAND, str(far_end.fileno())],
+                pass_fds=[far_end.fileno()],
+                stdin=subprocess.DEVNULL,
+                stdout=subprocess.PIPE,
+                stderr=subprocess.STDOUT,
+                # Left to itself, ggml starts a debugger when it aborts.
+                env={"GGML_NO_BACKTRACE": "1", **os.environ},
+                # Ctrl-C is the worker's to handle.
+                start_new_session=True,
+            )
+        self._last_words: deque[bytes] = deque(maxlen=1)
+        self._listener = threading.Thread(target=self._keep_last_words, daemon=True)
+        self._listener.start()
+
+    def wait_until_ready(self) -> Ready:
+        self._send(self._setup)
+        try:
+            answer = self._receive()
+        except ExecutorDiedError as error:
+            answer = Refused(f"while loading it, {error}")
+        if isinstance(answer, Refused):
+            raise ModelError(f"{self._setup.model_path}: {answer.reason}")
+        assert isinstance(answer, Ready)
+        return answer
+
+    def send(self, assignments: list[Assignment]) -> None:
+        """A dead executor is noticed by `receive`."""
+        self._send(assignments)
+
+    def receive(self) -> Report:
+        report = self._receive()
+        assert isinstance(report, Report)
+        return report
+
+    def kill(self) -> None:
+        self._process.kill()
+        self._process.wait()
+
+    def _send(self, message: object) -> None:
+        with suppress(OSError):
+            self._pipe.send(message)
+
+    def _receive(self) -> object:
+        try:
+            return self._pipe.recv()
+        except (EOFError, OSError):
+            code = self._process.wait()
+        self._listener.join()
+        how = f"died ({signal.strsignal(-code)})" if code < 0 else f"exited with status {code}"
+        said = "".join(f": {line.decode(errors='replace')[:300]}" for line in self._last_words)
+        raise ExecutorDiedError(f"the executor {how}{said}")
+
+    def _keep_last_words(self) -> None:
+        assert self._process.stdout
+        with self._process.stdout as output:
+            self._last_words.extend(line.strip() for line in output if line.strip())

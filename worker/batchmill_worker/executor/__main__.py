@@ -1,0 +1,3 @@
+from batchmill_worker.executor.process import main
+
+main()

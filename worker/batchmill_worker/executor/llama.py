@@ -1,0 +1,262 @@
+"""The llama.cpp binding. No other module uses ctypes or imports `llama_cpp`."""
+
+import ctypes
+from array import array
+from collections import deque
+from dataclasses import dataclass
+from functools import cache, cached_property
+from pathlib import Path
+from typing import Any
+
+import llama_cpp
+import numpy as np
+from llama_cpp._ggml import libggml
+
+from batchmill_worker.executor.backend import Chunk, Logits
+from batchmill_worker.executor.errors import SetupError
+from batchmill_worker.executor.protocol import Sizes
+
+# The binding's own annotations do not describe its opaque pointers.
+lib: Any = llama_cpp
+
+_BATCH_SIZE = 512
+_CELL_PADDING = 256
+_LOG_ERROR = 4
+_GPU_DEVICE_TYPES = (1, 2)  # discrete, integrated
+_NO_ROOM = 1
+_F16_BYTES = 2
+
+_errors: deque[str] = deque(maxlen=8)
+
+
+@lib.llama_log_callback  # type: ignore[untyped-decorator]
+def _keep_errors(level: int, text: bytes, _user_data: object) -> None:
+    if level == _LOG_ERROR:
+        _errors.append(" ".join(text.decode(errors="replace").split()))
+
+
+def _cause() -> str:
+    """The first error since `_errors` was cleared, without the name of the C function."""
+    return _errors[0].split(": ", 1)[-1] if _errors else "llama.cpp gave no reason"
+
+
+@cache
+def _start() -> None:
+    lib.llama_log_set(_keep_errors, None)
+    lib.llama_backend_init()
+
+
+@dataclass(frozen=True, slots=True)
+class Gpu:
+    name: str
+    handle: int
+
+    def free_bytes(self) -> int:
+        free, total = ctypes.c_size_t(), ctypes.c_size_t()
+        device = ctypes.c_void_p(self.handle)
+        libggml.ggml_backend_dev_memory(device, ctypes.byref(free), ctypes.byref(total))
+        return free.value
+
+
+def detect_gpus() -> list[Gpu]:
+    """The GPUs that this build of llama.cpp will put layers on."""
+    _start()
+    libggml.ggml_backend_dev_get.restype = ctypes.c_void_p
+    libggml.ggml_backend_dev_description.restype = ctypes.c_char_p
+    found: dict[int, list[Gpu]] = {}
+    for index in range(libggml.ggml_backend_dev_count()):
+        handle = libggml.ggml_backend_dev_get(ctypes.c_size_t(index))
+        name = libggml.ggml_backend_dev_description(ctypes.c_void_p(handle)).decode()
+        kind = libggml.ggml_backend_dev_type(ctypes.c_void_p(handle))
+        found.setdefault(kind, []).append(Gpu(name, handle))
+    return next((found[kind] for kind in _GPU_DEVICE_TYPES if kind in found), [])
+
+
+@dataclass(frozen=True, slots=True)
+class SpecialToken:
+    """A token that the tokenizer matches as a whole, before it splits the rest."""
+
+    id: int
+    is_control: bool
+    """False for the kind that llama.cpp also matches in plain text, and prints."""
+    strips_left: bool
+    strips_right: bool
+
+
+class Vocabulary:
+    """Safe to use from any thread."""
+
+    def __init__(self, handle: int) -> None:
+        self._handle = handle
+        self.size: int = lib.llama_vocab_n_tokens(handle)
+        self.bos: int | None = _token_or_none(lib.llama_vocab_bos(handle))
+        self.eos: int | None = _token_or_none(lib.llama_vocab_eos(handle))
+        self.wants_bos: bool = self.bos is not None and lib.llama_vocab_get_add_bos(handle)
+        self.end_tokens = frozenset(
+            token for token in range(self.size) if lib.llama_vocab_is_eog(handle, token)
+        )
+        count = ctypes.c_int32()
+        suppressed = lib.llama_vocab_get_suppress_tokens(handle, ctypes.byref(count))
+        self.suppressed: list[int] = suppressed[: count.value] if count.value else []
+        """Tokens that the model's makers say it must never generate."""
+
+    @cached_property
+    def specials(self) -> dict[str, SpecialToken]:
+        control = lib.LLAMA_TOKEN_ATTR_CONTROL | lib.LLAMA_TOKEN_ATTR_UNKNOWN
+        found = {}
+        for token in range(self.size):
+            kind = lib.llama_vocab_get_attr(self._handle, token)
+            if kind & (control | lib.LLAMA_TOKEN_ATTR_USER_DEFINED) and self.spelling(token):
+                found[self.spelling(token)] = SpecialToken(
+                    token,
+                    is_control=bool(kind & control),
+                    strips_left=bool(kind & lib.LLAMA_TOKEN_ATTR_LSTRIP),
+                    strips_right=bool(kind & lib.LLAMA_TOKEN_ATTR_RSTRIP),
+                )
+        return found
+
+    def spelling(self, token: int | None) -> str:
+        """The entry in the vocabulary. It is text for special tokens only."""
+        if token is None:
+            return ""
+        return str(lib.llama_vocab_get_text(self._handle, token).decode(errors="replace"))
+
+    def pieces(self) -> list[bytes]:
+        """The bytes that each token adds to a text. Control tokens add none."""
+        buffer = ctypes.create_string_buffer(64)
+        pieces: list[bytes] = []
+        while len(pieces) < self.size:
+            size = lib.llama_token_to_piece(
+                self._handle, len(pieces), buffer, len(buffer), 0, False
+            )
+            if size < 0:
+                buffer = ctypes.create_string_buffer(-size)
+            else:
+                pieces.append(buffer.raw[:size])
+        return pieces
+
+    def tokenize(self, text: str, *, parse_special: bool) -> "array[int]":
+        """Adds no BOS."""
+        data = text.encode()
+        capacity = len(data) + 8
+        while True:
+            buffer = (ctypes.c_int32 * (1 << capacity.bit_length()))()
+            count = lib.llama_tokenize(
+                self._handle, data, len(data), buffer, len(buffer), False, parse_special
+            )
+            if count >= 0:
+                return array("i", ctypes.string_at(buffer, 4 * count))
+            capacity = -count
+
+
+def _token_or_none(token: int) -> int | None:
+    return None if token == lib.LLAMA_TOKEN_NULL else token
+
+
+class Model:
+    """Loaded weights, with every layer on the GPUs if there are any."""
+
+    def __init__(self, path: Path, *, vocabulary_only: bool = False) -> None:
+        _start()
+        _errors.clear()
+        params = lib.llama_model_default_params()
+        params.n_gpu_layers = -1
+        params.vocab_only = vocabulary_only
+        self.handle = lib.llama_model_load_from_file(bytes(path), params)
+        if not self.handle:
+            raise SetupError(f"llama.cpp cannot load it: {_cause()}")
+        vocabulary = lib.llama_model_get_vocab(self.handle)
+        if lib.llama_vocab_type(vocabulary) == lib.LLAMA_VOCAB_TYPE_NONE:
+            self.close()
+            raise SetupError("it has no vocabulary, so it is not a language model")
+        self.vocabulary = Vocabulary(vocabulary)
+        template = lib.llama_model_chat_template(self.handle, None)
+        self.chat_template: str | None = template.decode(errors="replace") if template else None
+        self.trained_context: int = lib.llama_model_n_ctx_train(self.handle)
+
+    def cell_bytes(self) -> int:
+        """What one token takes in the KV cache; too much for hybrid models, which is safe."""
+        heads = lib.llama_model_n_head(self.handle)
+        if lib.llama_model_is_recurrent(self.handle):
+            return 1
+        width = lib.llama_model_n_embd(self.handle)
+        attention = f"{self._metadata('general.architecture')}.attention"
+        # A hybrid model's first layer may have no heads to go by.
+        kv_heads = lib.llama_model_n_head_kv(self.handle) or heads or 1
+        key, value = (
+            int(self._metadata(f"{attention}.{part}_length") or width // (heads or 1))
+            for part in ("key", "value")
+        )
+        return int(lib.llama_model_n_layer(self.handle) * kv_heads * (key + value) * _F16_BYTES)
+
+    def close(self) -> None:
+        lib.llama_model_free(self.handle)
+
+    def _metadata(self, key: str) -> str:
+        buffer = ctypes.create_string_buffer(256)
+        lib.llama_model_meta_val_str(self.handle, key.encode(), buffer, len(buffer))
+        return buffer.value.decode(errors="replace")
+
+
+class Context:
+    """The `Backend` on llama.cpp: one unified KV cache, and one batch buffer."""
+
+    def __init__(self, model: Model, sizes: Sizes) -> None:
+        if lib.llama_model_has_encoder(model.handle) or lib.llama_model_is_diffusion(model.handle):
+            raise SetupError("it is not a decoder-only language model")
+        params = lib.llama_context_default_params()
+        params.n_ctx = -(-sizes.kv_cache // _CELL_PADDING) * _CELL_PADDING
+        params.n_batch = params.n_ubatch = min(_BATCH_SIZE, params.n_ctx)
+        params.n_seq_max = params.n_outputs_max = sizes.parallel
+        params.n_threads = params.n_threads_batch = sizes.threads
+        params.kv_unified = True
+        # On wherever the device has it. Forcing it would move attention to the CPU elsewhere.
+        params.flash_attn_type = lib.LLAMA_FLASH_ATTN_TYPE_AUTO
+        _errors.clear()
+        self._handle = lib.llama_init_from_model(model.handle, params)
+        if not self._handle:
+            raise SetupError(
+                f"llama.cpp cannot make a KV cache of {sizes.kv_cache:,} tokens ({_cause()}); "
+                "lower --kv-cache or --parallel"
+            )
+        self._memory = lib.llama_get_memory(self._handle)
+        if not self._memory:
+            raise SetupError("it is an embedding model, and generates no text")
+        self._batch = lib.llama_batch_ext_init(self._handle)
+        self._vocabulary_size = model.vocabulary.size
+        self._has_state = lib.llama_model_is_recurrent(model.handle) or lib.llama_model_is_hybrid(
+            model.handle
+        )
+        self.batch_size: int = lib.llama_n_batch(self._handle)
+
+    def decode(self, chunks: list[Chunk]) -> Logits | None:
+        batch, position, rows = self._batch, ctypes.c_int32(), 0
+        lib.llama_batch_ext_clear(batch)
+        for chunk in chunks:
+            for position.value, token in enumerate(chunk.tokens, chunk.start):
+                index = lib.llama_batch_ext_add_token(batch, chunk.slot, token)
+                lib.llama_batch_ext_set_pos(batch, index, position)
+            if chunk.wants_logits:
+                lib.llama_batch_ext_set_output_logits(batch, index, True)
+                rows += 1
+        _errors.clear()
+        code = lib.llama_process(self._handle, lib.LLAMA_PROCESS_TYPE_DECODE, batch)
+        if code == _NO_ROOM:
+            return None
+        if code:
+            raise RuntimeError(f"llama.cpp failed to decode ({code}): {_cause()}")
+        if not rows:
+            return np.empty((0, self._vocabulary_size), np.float32)
+        logits = lib.llama_get_logits(self._handle)
+        return np.ctypeslib.as_array(logits, (rows, self._vocabulary_size))
+
+    def has_prefix(self, slot: int) -> bool:
+        # A recurrent state cannot be wound back, and a sliding window may have dropped cells.
+        return not self._has_state and lib.llama_memory_seq_pos_min(self._memory, slot) == 0
+
+    def share(self, source: int, target: int, length: int) -> None:
+        lib.llama_memory_seq_cp(self._memory, source, target, 0, length)
+
+    def truncate(self, slot: int, length: int) -> None:
+        if not lib.llama_memory_seq_rm(self._memory, slot, length, -1):
+            raise RuntimeError(f"llama.cpp cannot cut a sequence back to {length} tokens")

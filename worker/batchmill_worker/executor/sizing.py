@@ -1,0 +1,58 @@
+"""Choose the sizes that the user left open."""
+
+import os
+from dataclasses import dataclass
+
+import psutil
+
+from batchmill_worker.executor.errors import SetupError
+from batchmill_worker.executor.protocol import Options, Sizes
+
+_CPU_PARALLEL = 32
+_GPU_PARALLEL = 64
+# A GPU is the worker's own, but for the compute buffers. Main memory is shared with others.
+_GPU_MEMORY_SHARE = 0.85
+_GPU_COMPUTE_BYTES = 2**29
+_CPU_MEMORY_SHARE = 0.4
+# llama.cpp zeroes the whole cache at start, so on a CPU it takes no more than is likely used.
+_CPU_TOKENS_PER_JOB = 2048
+
+
+@dataclass(frozen=True, slots=True)
+class Machine:
+    on_gpu: bool
+    free_bytes: int
+    """Where the KV cache goes, with the model already loaded."""
+    cores: int
+
+
+def this_machine(gpu_free_bytes: list[int]) -> Machine:
+    allowed = len(os.sched_getaffinity(0))
+    cores = min(allowed, psutil.cpu_count(logical=False) or allowed)
+    if gpu_free_bytes:
+        # Layers, and the cache with them, are spread in proportion to free memory.
+        return Machine(True, sum(free - _GPU_COMPUTE_BYTES for free in gpu_free_bytes), cores)
+    return Machine(False, psutil.virtual_memory().available, cores)
+
+
+def choose_sizes(options: Options, machine: Machine, trained: int, cell_bytes: int) -> Sizes:
+    parallel = options.parallel or (_GPU_PARALLEL if machine.on_gpu else _CPU_PARALLEL)
+    context = options.context or trained
+    fits = max(0, machine.free_bytes) // cell_bytes
+    if options.kv_cache:
+        kv_cache = options.kv_cache
+    elif machine.on_gpu:
+        kv_cache = min(parallel * context, int(fits * _GPU_MEMORY_SHARE))
+    else:
+        wanted = max(context, parallel * min(context, _CPU_TOKENS_PER_JOB))
+        kv_cache = min(wanted, int(fits * _CPU_MEMORY_SHARE))
+    if options.context and not options.kv_cache:
+        kv_cache = max(kv_cache, options.context)
+    if not 2 <= kv_cache <= fits:
+        raise SetupError(
+            f"free memory holds a KV cache of {fits:,} tokens, not {max(kv_cache, 2):,}; "
+            "lower --context or --kv-cache, or take a smaller model"
+        )
+    if options.context and options.context > kv_cache:
+        raise SetupError(f"--context {context:,} does not fit in --kv-cache {kv_cache:,}")
+    return Sizes(parallel, min(context, kv_cache), kv_cache, options.threads or machine.cores)
