@@ -91,7 +91,7 @@ class Listener:
         self._subscription = client.pubsub()
         self._channel = channel
 
-    def wait(self, at_most: float = _POLL_SECONDS) -> None:
+    def wait(self, at_most: float) -> None:
         seconds = min(at_most, _POLL_SECONDS)
         start = time.monotonic()
         pause = seconds

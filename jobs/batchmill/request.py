@@ -196,7 +196,7 @@ def _describe(fault: ErrorDetails) -> str:
         nearest = get_close_matches(str(location[-1]).strip().lower(), known, n=1, cutoff=0.7)
         hint = f"did you mean `{nearest[0]}`?" if nearest else "data of your own goes in `metadata`"
         return f"{path}: is not a supported field; {hint}"
-    if fault["type"] == "recursion_loop":
+    if fault["type"].startswith("recursion"):
         return f"{path}: is nested deeper than {MAX_METADATA_DEPTH} levels"
     message = fault["msg"].removeprefix("Value error, ")
     message = message[:1].lower() + message[1:]

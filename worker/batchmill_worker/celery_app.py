@@ -43,7 +43,9 @@ class TicketDesk:
             worker_disable_prefetch=True,
             worker_prefetch_multiplier=1,
         )
-        app.task(name=TICKET_TASK, shared=False, lazy=False)(lambda: self._redeem())
+        # Pool threads look their task up in the default app. This process is batchmill's own.
+        app.set_default()
+        app.task(name=TICKET_TASK, shared=False, lazy=False)(self._redeem)
         self._controller = _Controller(
             app=app,
             hostname=f"batchmill@{feed.worker.id}",

@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import Any
 
 from batchmill.errors import InputError
-from batchmill.request import MAX_REQUEST_BYTES, Request, parse_request
+from batchmill.request import MAX_REQUEST_BYTES, Message, Request, parse_request
 
 _INPUT_OF_URL = {"/v1/chat/completions": "messages", "/v1/completions": "prompt"}
 _ENVELOPE = ("custom_id", "method", "url", "body", "metadata")
@@ -49,16 +49,14 @@ class InputFile:
             raise InputError(f"{self.path}: {error.strerror}") from None
 
     def _request(self, row: dict[str, Any], row_number: int) -> Request:
-        if "body" in row or "url" in row:
-            row = _open_envelope(row)
-        elif not self.raw and row.get("messages") is None and _is_text(row.get("prompt")):
-            row["messages"] = [{"role": "user", "content": row.pop("prompt")}]
+        is_plain = "body" not in row and "url" not in row
+        fields = row if is_plain else _open_envelope(row)
         defaults = {**self.defaults, "custom_id": str(row_number)}
-        return parse_request(row, model=self.model, defaults=defaults)
-
-
-def _is_text(value: object) -> bool:
-    return isinstance(value, str) and value != ""
+        request = parse_request(fields, model=self.model, defaults=defaults)
+        if is_plain and not self.raw and request.prompt is not None:
+            messages = [Message(role="user", content=request.prompt)]
+            return request.model_copy(update={"prompt": None, "messages": messages})
+        return request
 
 
 def _parse_line(line: str) -> dict[str, Any]:

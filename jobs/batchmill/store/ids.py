@@ -3,6 +3,8 @@
 import secrets
 import time
 
+from sqlalchemy import ColumnElement
+
 
 def _unique() -> str:
     return f"{time.time_ns() // 1000:014x}{secrets.token_hex(3)}"
@@ -20,7 +22,7 @@ def job_id_in_batch(batch_id: str, position: int) -> str:
     return f"job_{batch_id.removeprefix('batch_')}_{position:09d}"
 
 
-def job_id_range(batch_id: str) -> tuple[str, str]:
-    """Bounds, both exclusive, that enclose exactly this batch's jobs."""
+def in_batch(job_id: ColumnElement[str], batch_id: str, after: str = "") -> ColumnElement[bool]:
+    """Whether a job is of this batch, and past `after`, as one range of the key."""
     prefix = job_id_in_batch(batch_id, 0).rstrip("0")
-    return prefix, prefix + "~"
+    return (job_id > max(prefix, after)) & (job_id < prefix + "~")

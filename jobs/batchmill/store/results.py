@@ -35,7 +35,7 @@ def of_job(database: Database, job_id: str) -> Result | None:
 
 
 def first_failed(database: Database, batch_id: str) -> Result | None:
-    in_batch = jobs.c.id.between(*ids.job_id_range(batch_id))
+    in_batch = ids.in_batch(jobs.c.id, batch_id)
     query = select(jobs.c.id).where(in_batch, has_status("failed")).order_by(jobs.c.id).limit(1)
     with database.read() as connection:
         return next(iter(_load(connection, connection.scalars(query).all())), None)
@@ -43,12 +43,13 @@ def first_failed(database: Database, batch_id: str) -> Result | None:
 
 def in_input_order(database: Database, batch_id: str) -> Iterator[Result]:
     """The batch's results so far. No transaction stays open between pages."""
-    after, end = ids.job_id_range(batch_id)
     job_id = completions.c.job_id
+    after = ""
     while True:
+        unread = ids.in_batch(job_id, batch_id, after)
+        query = select(job_id).where(unread).order_by(job_id).limit(_PAGE)
         with database.read() as connection:
-            query = select(job_id).where(job_id > after, job_id < end).order_by(job_id)
-            job_ids = connection.scalars(query.limit(_PAGE)).all()
+            job_ids = connection.scalars(query).all()
             page = _load(connection, job_ids)
         yield from page
         if len(job_ids) < _PAGE:

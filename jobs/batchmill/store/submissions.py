@@ -162,7 +162,7 @@ def _insert_jobs(
 def _discard(database: Database, batch_id: str) -> None:
     """Delete a batch that is still staged, in short transactions."""
     staged = (batches.c.id == batch_id) & batches.c.staged_until.is_not(None)
-    some_jobs = select(jobs.c.id).where(jobs.c.id.between(*ids.job_id_range(batch_id)))
+    some_jobs = select(jobs.c.id).where(ids.in_batch(jobs.c.id, batch_id))
     while True:
         with database.write() as connection:
             # With its time in the past, the producer can no longer publish what is left.

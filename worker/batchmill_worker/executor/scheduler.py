@@ -20,6 +20,7 @@ class Scheduler:
         self._policy = policy
         self.waiting: deque[Sequence] = deque()
         self.running: list[Sequence] = []
+        self._crowded = False
 
     @property
     def has_work(self) -> bool:
@@ -43,6 +44,7 @@ class Scheduler:
 
     def finish(self, sequence: Sequence) -> None:
         self.running.remove(sequence)
+        self._crowded = False
         # The cells of a job that failed may hold NaN, and must not reach another.
         self.cache.release(sequence.slot, keep=0 if sequence.error else sequence.prompt_length)
         if not self.has_work:
@@ -52,10 +54,12 @@ class Scheduler:
         """The backend found no room where the count of cells said there was some."""
         if not self.cache.evict(self.cache.cells):
             self._set_aside_youngest()
+            # The count would let it straight back in, so nothing is admitted until a job ends.
+            self._crowded = True
 
     def _admit(self) -> None:
         """One prompt at a time, so that the next finds every earlier prefix already computed."""
-        while self.waiting and self.cache.has_idle_slot:
+        while self.waiting and self.cache.has_idle_slot and not self._crowded:
             if self.running and self.running[-1].pending > 1:
                 return
             sequence = self.waiting[0]

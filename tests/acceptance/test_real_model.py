@@ -1,0 +1,117 @@
+"""A real model gives the replies and counts that transformers gives.
+
+The expected values are greedy replies computed with transformers 5.27.1 in float32, each cut before
+any choice that was closer than 0.25 in logit.
+"""
+
+import subprocess
+import sys
+from itertools import cycle
+from pathlib import Path
+
+from openai.types.chat import ChatCompletion
+
+from batchmill_worker import count_tokens
+from tests.support.commands import parse_jsonl, write_jsonl
+
+MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
+EXAMPLES = Path(__file__).parents[2] / "examples"
+# The turns and max_tokens; then text, finish reason, prompt tokens and completion tokens.
+CASES = [
+    (["What is the capital of France?"], 16, ("The capital of France is Paris.", "stop", 37, 8)),
+    (
+        ["What is the capital of Japan? Answer briefly."],
+        16,
+        ("The capital of Japan is Tokyo.", "stop", 40, 8),
+    ),
+    (
+        ["List the months of the year."],
+        32,
+        (
+            "Here are the months of the year:\n\n1. January\n2. February\n3. March\n"
+            "4. April\n5. May\n6. June",
+            "length",
+            37,
+            32,
+        ),
+    ),
+    (
+        ["Name the largest planet in the solar system."],
+        19,
+        ("The largest planet in the solar system is Jupiter.", "stop", 39, 11),
+    ),
+    (
+        ["What is the chemical symbol for water?"],
+        19,
+        ("The chemical symbol for water is H2O.", "stop", 38, 11),
+    ),
+    (
+        ["Which ocean is the largest?"],
+        27,
+        (
+            "The largest ocean is the Pacific Ocean, which is the second-largest ocean "
+            "in the world. It is located in the western Pacific Ocean",
+            "length",
+            36,
+            27,
+        ),
+    ),
+    (
+        ["What is the capital of Spain?\n\n\tAnswer in one sentence.  "],
+        16,
+        ("The capital of Spain is Madrid.", "stop", 45, 8),
+    ),
+    (
+        ["What is the capital of Italy?", "The capital of Italy is Rome.", "And of Spain?"],
+        16,
+        ("The capital of Spain is Madrid.", "stop", 59, 8),
+    ),
+]
+REQUESTS = [
+    {
+        "messages": [
+            {"role": role, "content": turn}
+            for role, turn in zip(cycle(["user", "assistant"]), turns)
+        ],
+        "max_tokens": max_tokens,
+        "temperature": 0,
+    }
+    for turns, max_tokens, _ in CASES
+]
+EXPECTED = [expected for _, _, expected in CASES]
+
+
+def test_through_run(shell):
+    done = shell.run("run", write_jsonl(shell.folder / "in.jsonl", REQUESTS), "--model", MODEL)
+    bodies = [line["response"]["body"] for line in parse_jsonl(done.stdout)]
+    assert [
+        (
+            choice.message.content,
+            choice.finish_reason,
+            r.usage.prompt_tokens,
+            r.usage.completion_tokens,
+        )
+        for r in map(ChatCompletion.model_validate, bodies)
+        for choice in r.choices
+    ] == EXPECTED
+
+
+def test_through_client_redis_worker_and_postgresql(fleet):
+    fleet.start_worker(MODEL)
+    results = fleet.client.submit(REQUESTS, model=MODEL).as_completed(timeout=120)
+    assert [
+        (r.text, r.finish_reason, r.usage.prompt_tokens, r.usage.completion_tokens)
+        for r in sorted(results, key=lambda result: result.job_id)
+    ] == EXPECTED
+
+
+def test_counts_without_generating():
+    assert count_tokens(REQUESTS, model=MODEL) == [expected[2] for expected in EXPECTED]
+
+
+def test_the_demo_file_runs_and_its_query_shows_the_replies(shell):
+    done = shell.run("run", EXAMPLES / "prompts.jsonl", "--model", MODEL)
+    query = [sys.executable, EXAMPLES / "query.py", shell.folder / "batchmill.db"]
+    table = subprocess.check_output(query, text=True)
+    assert all(line["custom_id"] in table for line in parse_jsonl(done.stdout))
+    assert "Paris" in table

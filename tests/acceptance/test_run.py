@@ -1,0 +1,155 @@
+"""`batchmill run`, and the commands that read what it stored."""
+
+import json
+import os
+import pty
+import signal
+import subprocess
+from collections import Counter
+
+import psutil
+import pytest
+from openai.types import Completion
+from openai.types.chat import ChatCompletion
+
+from tests.support.commands import PROGRAM, parse_jsonl, wait_until, write_jsonl
+from tests.support.stores import query
+from tests.support.tiny_models import Vocab, write_random_model, write_scripted_model
+
+
+@pytest.fixture
+def rows(shell):
+    return lambda rows: write_jsonl(shell.folder / "in.jsonl", rows)
+
+
+def succeeded(url):
+    return query(url, "SELECT * FROM results WHERE status = 'succeeded' ORDER BY job_id")
+
+
+def test_a_file_becomes_an_openai_export_a_summary_and_sql(shell, rows, sqlite_url):
+    model = write_scripted_model(shell.folder / "hello.gguf", [b"Hello", b" world"])
+    chat = {"model": "gpt-4o", "messages": [{"role": "user", "content": "Hi"}]}
+    file = rows(
+        [
+            {"custom_id": "chat", "method": "POST", "url": "/v1/chat/completions", "body": chat},
+            {
+                "custom_id": "raw",
+                "url": "/v1/completions",
+                "body": {"prompt": "Hi", "max_tokens": 1},
+            },
+            {"custom_id": "long", "prompt": "x" * 200},
+            {"prompt": "Hi", "stop": "wor"},
+        ]
+    )
+    options = ["--model", model, "--temperature", 0, "--max-tokens", 9, "--context", 100]
+    done = shell.run("run", file, *options, "-o", "out.jsonl", "--name", "first", expect=1)
+
+    export = (shell.folder / "out.jsonl").read_text()
+    lines = parse_jsonl(export)
+    assert [line["custom_id"] for line in lines] == ["chat", "raw", "long", "4"]
+    reply = ChatCompletion.model_validate(lines[0]["response"]["body"])
+    assert (reply.choices[0].message.content, reply.model) == ("Hello world", "hello")
+    assert (reply.usage.prompt_tokens, reply.usage.completion_tokens) == (21, 3)
+    completion = Completion.model_validate(lines[1]["response"]["body"])
+    assert (completion.choices[0].text, completion.choices[0].finish_reason) == ("Hello", "length")
+    assert (lines[2]["response"], lines[2]["error"]["code"]) == (None, "context_length_exceeded")
+
+    assert done.stdout == ""
+    for part in ("4: 3 succeeded, 1 failed", "44 prompt", "6 completion", "2 stop, 1 length"):
+        assert part in done.stderr
+    for part in ("tokens/s", "long: the prompt has 219 tokens", "out.jsonl", "batchmill.db"):
+        assert part in done.stderr
+    stored = succeeded(sqlite_url)
+    assert [row["text"] for row in stored] == ["Hello world", "Hello", "Hello "]
+    assert stored[0]["model_fingerprint"] == reply.system_fingerprint
+
+    assert shell.run("results", "first").stdout == export
+    status = json.loads(shell.run("status", stored[0]["batch_id"], "--json").stdout)
+    assert (status["name"], status["done"], status["failed"]) == ("first", True, 1)
+    assert "3 succeeded, 1 failed" in shell.run("status").stdout
+    counted = shell.run("count", file, "--model", model)
+    assert [line["prompt_tokens"] for line in parse_jsonl(counted.stdout)] == [21, 2, 219, 21]
+    assert "263 prompt tokens in 4 requests" in counted.stderr
+
+
+def test_any_number_of_jobs_sets_up_once(shell, rows, tiny_model):
+    file = rows([{"prompt": "x" * 5000}, *({"prompt": f"job {n}"} for n in range(300))])
+    log = shell.folder / "calls"
+    done = shell.run("run", file, "--model", tiny_model, "--max-tokens", 3, expect=1, PROBE_LOG=log)
+    assert sum(line["error"] is None for line in parse_jsonl(done.stdout)) == 300
+    assert Counter(log.read_text().split()) == {
+        "llama_backend_init": 1,
+        "ggml_backend_dev_count": 1,
+        "llama_model_load_from_file": 1,
+        "llama_init_from_model": 1,
+        "llama_batch_ext_init": 1,
+    }
+
+
+def test_the_same_run_after_ctrl_c_does_only_what_is_left(shell, rows, tiny_model, sqlite_url):
+    file = rows({"prompt": f"job {n}"} for n in range(40))
+    command = ["run", file, "--model", tiny_model, "--max-tokens", 10, "--ignore-eos"]
+    run = shell.start(*command, "--parallel", 2, PROBE_STEP_SECONDS=0.02)
+    wait_until(lambda: len(succeeded(sqlite_url)) >= 4)
+    (executor,) = psutil.Process(run.pid).children()
+    run.send_signal(signal.SIGINT)
+    assert run.wait(20) == 130
+    assert not executor.is_running()
+    assert query(sqlite_url, "SELECT * FROM results WHERE status = 'running'") == []
+    before = succeeded(sqlite_url)
+
+    done = shell.run(*command)
+    assert f"{40 - len(before)} jobs to do of 40" in done.stderr
+    after = succeeded(sqlite_url)
+    assert len(after) == len(parse_jsonl(done.stdout)) == 40
+    assert all(row in after for row in before)
+
+    again = shell.run(*command, PROBE_LOG=shell.folder / "calls")
+    assert again.stdout == done.stdout
+    assert not (shell.folder / "calls").exists(), "a finished batch needs no model"
+
+
+def test_a_changed_file_model_or_option_is_a_new_batch(shell, rows, sqlite_url):
+    def batches_after(*options):
+        shell.run("run", "in.jsonl", "--model", "m.gguf", "--max-tokens", 2, *options)
+        return len(query(sqlite_url, "SELECT DISTINCT batch_id FROM results"))
+
+    file = rows([{"prompt": "a"}])
+    write_random_model(shell.folder / "m.gguf")
+    assert batches_after() == 1
+    file.write_text('\ufeff{ "prompt":"a" }\r\n')
+    assert batches_after("--parallel", 2, "-o", "elsewhere.jsonl") == 1
+    assert batches_after("--temperature", 0.5) == 2
+    assert batches_after("--context", 99) == 3
+    write_random_model(shell.folder / "m.gguf", seed=1)
+    assert batches_after() == 4
+    rows([{"prompt": "b"}])
+    assert batches_after() == 5
+
+
+def test_a_job_that_crashes_llama_cpp_fails_alone(shell, rows, tiny_model):
+    file = rows({"prompt": prompt, "max_tokens": 1} for prompt in ("a", "b", "c~", "d"))
+    token = Vocab().id(b"~")
+    done = shell.run("run", file, "--model", tiny_model, expect=1, PROBE_CRASH_TOKEN=token)
+    errors = [line["error"] for line in parse_jsonl(done.stdout)]
+    assert [error and error["code"] for error in errors] == [None, None, "executor_crashed", None]
+    assert "Segmentation fault" in errors[2]["message"]
+
+
+def test_requests_can_come_from_a_pipe(shell, tiny_model):
+    options = ["--model", tiny_model, "--max-tokens", 1]
+    done = shell.run("run", "/dev/stdin", *options, stdin='{"prompt": "a"}\n{"prompt": "b"}\n')
+    assert len(parse_jsonl(done.stdout)) == 2
+
+
+def test_a_terminal_gets_a_progress_bar_and_no_export(shell, rows, tiny_model):
+    near, far = pty.openpty()
+    command = [PROGRAM, "run", rows([{"prompt": "a", "max_tokens": 2}]), "--model", tiny_model]
+    env = shell.env | {"TERM": "xterm"}
+    subprocess.run(command, cwd=shell.folder, env=env, stdout=far, stderr=far, check=True)
+    screen = os.read(near, 65536).decode()
+    os.close(near)
+    os.close(far)
+    assert "0/1 jobs" in screen
+    assert "`batchmill results batch_" in screen
+    assert "chat.completion" not in screen

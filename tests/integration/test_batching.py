@@ -1,0 +1,105 @@
+"""Batching, prefix sharing and preemption on real llama.cpp change no job's reply."""
+
+import random
+
+import pytest
+
+from batchmill_worker.executor import llama
+from tests.support.executors import Executor, assert_greedy, summary, token_ids
+from tests.support.tiny_models import END_OF_TEXT, EOS, TURN, write_random_model
+
+ENDS = [EOS, TURN, END_OF_TEXT]
+
+
+def letters(seed, count):
+    return "".join(random.Random(seed).choices("abcdefgh ", k=count))
+
+
+@pytest.fixture
+def steps(monkeypatch):
+    """The number of tokens in each step that llama.cpp is given."""
+    sizes, decode = [], llama.Context.decode
+
+    def counting(context, chunks):
+        sizes.append(sum(len(chunk.tokens) for chunk in chunks))
+        return decode(context, chunks)
+
+    monkeypatch.setattr(llama.Context, "decode", counting)
+    return sizes
+
+
+def test_the_check_of_these_tests_notices_one_wrong_prompt_token(tiny_model):
+    reply = Executor(tiny_model).reply({"prompt": "abcdefgh"}, max_tokens=30, ignore_eos=True)
+    assert_greedy(tiny_model, "abcdefgh", reply, ENDS)
+    with pytest.raises(AssertionError):
+        assert_greedy(tiny_model, "abXdefgh", reply, ENDS)
+
+
+def test_shared_prefixes_are_computed_once_and_long_prompts_in_chunks(tiny_model, steps):
+    stems = ["X" + letters(1, 699), "Y" + letters(2, 99)]
+    prompts = [stem + end + letters(end, 9) for end in "012" for stem in stems]
+    executor = Executor(tiny_model, parallel=4)
+    outcomes = executor.run([{"prompt": p} for p in prompts], max_tokens=20, ignore_eos=True)
+    assert (sum(steps), max(steps)) == (700 + 100 + 6 * 10 + 6 * 19, 512)
+    assert [outcome.cached_tokens for outcome in outcomes] == [0, 0, 700, 100, 700, 100]
+    assert executor.most_running == 4
+    for prompt, outcome in zip(prompts, outcomes, strict=True):
+        assert outcome.prompt_tokens == len(prompt)
+        assert_greedy(tiny_model, prompt, outcome.replies[0], ENDS)
+
+
+def test_jobs_that_outgrow_the_cache_are_set_aside_and_resumed(tiny_model, steps):
+    prompts = [letters(0, 10) + letters(n, 10) for n in range(1, 6)]
+    executor = Executor(tiny_model, parallel=5, kv_cache=256)
+    outcomes = executor.run([{"prompt": p} for p in prompts], max_tokens=150, ignore_eos=True)
+    assert executor.most_running == 5
+    assert sum(steps) > 5 * (20 + 149), "nothing had to be computed again"
+    assert executor.engine.generated_tokens == 5 * 150
+    for prompt, outcome in zip(prompts, outcomes, strict=True):
+        assert summary(outcome.replies[0])[1:] == ("length", "max_tokens", 150)
+        assert_greedy(tiny_model, prompt, outcome.replies[0], ENDS)
+
+
+def test_big_budgets_do_not_lower_how_many_jobs_run_at_once(tiny_model):
+    executor = Executor(tiny_model, parallel=8, context=400, kv_cache=400)
+    outcomes = executor.run([{"prompt": c} for c in "abcdefgh"], max_tokens=10**6, ignore_eos=True)
+    assert executor.most_running == 8
+    assert {summary(o.replies[0])[1:] for o in outcomes} == {("length", "context", 399)}
+
+
+def test_a_generation_runs_past_32768_tokens(tmp_path):
+    model = write_random_model(tmp_path / "long.gguf", context=40_000, layers=1, width=32)
+    executor = Executor(model, parallel=1, context=33_000)
+    reply = executor.reply({"prompt": "ab"}, max_tokens=64_000, ignore_eos=True, temperature=1)
+    assert summary(reply)[1:] == ("length", "context", 32_998)
+    pieces = llama.Model(model).vocabulary.pieces()
+    assert reply.text == b"".join(pieces[t] for t in token_ids(reply)).decode(errors="replace")
+
+
+@pytest.mark.parametrize("prefix_reuse", [False, True])
+def test_a_job_gives_the_same_result_first_last_and_after_a_failed_one(tiny_model, prefix_reuse):
+    executor = Executor(tiny_model, parallel=1, context=200, prefix_reuse=prefix_reuse)
+    job = {"prompt": "Q", "temperature": 0.9, "seed": 5, "max_tokens": 60, "ignore_eos": True}
+    first = executor.reply(job)
+    executor.run(
+        [
+            {"prompt": "Qa", "logit_bias": {70: 100}, "stop": first.text[:2], "max_tokens": 9},
+            {"prompt": "Qb", "logit_bias": {232: 100}, "max_tokens": 1},  # half a character
+            {**job, "seed": 6, "top_k": 3},
+        ]
+    )
+    after_others = executor.reply(job)
+    assert executor.run([{"prompt": "Q" * 300}])[0].error
+    assert first == after_others == executor.reply(job)
+    assert executor.reply({**job, "seed": 6}).text != first.text
+
+
+def test_a_job_that_cannot_run_fails_alone_and_says_why(tiny_model):
+    too_long, full, fits, outside = Executor(tiny_model, context=64).run(
+        [{"prompt": "a" * n} for n in (100, 64, 63)] + [{"prompt": "a", "logit_bias": {260: 1}}]
+    )
+    assert too_long.error.code == full.error.code == "context_length_exceeded"
+    assert "100 tokens" in too_long.error.message
+    assert "context of 64" in too_long.error.message
+    assert (fits.error, len(token_ids(fits.replies[0]))) == (None, 1)
+    assert outside.error.message == "logit_bias: token 260 is outside the vocabulary of 260"

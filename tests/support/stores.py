@@ -1,0 +1,41 @@
+"""Shorthand for filling a store and looking into it."""
+
+from contextlib import closing
+
+import numpy as np
+from sqlalchemy import text
+
+from batchmill.request import parse_each
+from batchmill.result import Outcome, Reply
+from batchmill.store import submissions
+from batchmill.store.database import Database
+from batchmill.store.leases import Worker
+from batchmill.store.spool import Spool
+
+
+def query(url, sql, **parameters):
+    """Rows as dicts, from SQL as a user writes it."""
+    with closing(Database(url)) as database, database.write() as connection:
+        if not database.is_sqlite:
+            connection.execute(text("SET LOCAL search_path TO batchmill"))
+        result = connection.execute(text(sql), parameters)
+        return [dict(row) for row in result.mappings()] if result.returns_rows else None
+
+
+def add_batch(database, requests, model="m", **options):
+    with Spool() as spool:
+        parse_each(requests, spool.add, model=model)
+        return submissions.add_batch(database, spool, **options)
+
+
+def worker(name="w1", **fields):
+    defaults = {"model": "m", "model_fingerprint": "fp_1", "host": "h", "device": "CPU"}
+    return Worker(id=name, **{**defaults, "lease_seconds": 30, **fields})
+
+
+def success(assignment, reply="ok", tokens=3):
+    token_ids = np.arange(tokens, dtype="<i4").tobytes()
+    made = Reply(reply, token_ids, "stop", "end_token", assignment.seed)
+    return Outcome(
+        assignment.job_id, assignment.attempt, (made,), prompt_tokens=10, cached_tokens=4
+    )

@@ -1,0 +1,32 @@
+import pytest
+
+from batchmill_worker.executor.errors import SetupError
+from batchmill_worker.executor.protocol import Options, Sizes
+from batchmill_worker.executor.sizing import Machine, choose_sizes
+
+
+def sizes(*, gpu=False, fits=1_000_000, trained=8192, **options):
+    return choose_sizes(Options(**options), Machine(gpu, fits * 100, cores=6), trained, 100)
+
+
+def test_a_cpu_takes_no_more_cache_than_it_is_likely_to_use():
+    assert sizes() == Sizes(parallel=32, context=8192, kv_cache=65_536, threads=6)
+    assert sizes(trained=131_072).kv_cache == 131_072
+
+
+def test_a_gpu_takes_most_of_its_free_memory_but_no_more_than_its_jobs_can_fill():
+    assert sizes(gpu=True, fits=100_000) == Sizes(64, 8192, 85_000, 6)
+    assert sizes(gpu=True, parallel=2).kv_cache == 16_384
+
+
+def test_an_unset_context_shrinks_to_what_memory_allows():
+    assert sizes(gpu=True, fits=10_000, trained=131_072).context == 8500
+    assert sizes(kv_cache=1000).context == 1000
+
+
+def test_a_given_context_is_never_shrunk():
+    assert sizes(fits=10_000, context=9000) == Sizes(32, 9000, 9000, 6)
+    with pytest.raises(SetupError, match="10,000 tokens, not 20,000"):
+        sizes(fits=10_000, context=20_000)
+    with pytest.raises(SetupError, match="--context 2,000 does not fit in --kv-cache 1,000"):
+        sizes(context=2000, kv_cache=1000)

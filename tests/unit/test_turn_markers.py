@@ -1,0 +1,73 @@
+import pytest
+
+from batchmill_worker.executor.errors import JobError
+from batchmill_worker.executor.markers import find_turn_markers
+from batchmill_worker.executor.template import ChatTemplate
+from tests.support.tiny_models import CHANNELS, CHATML
+
+
+def template(turn, opening=""):
+    loop = "{% for m in messages %}" + turn + "{% endfor %}"
+    return loop + "{% if add_generation_prompt %}" + opening + "{% endif %}"
+
+
+def markers(source, specials=(), ends=()):
+    return find_turn_markers(ChatTemplate(source, "", ""), [*specials, *ends], ends)
+
+
+@pytest.mark.parametrize(
+    ("source", "specials", "ends", "expected"),
+    [
+        (CHATML, ["<|im_start|>", "\n"], ["<|im_end|>"], {"<|im_start|>"}),
+        (CHATML, [], [], {"<|im_start|>", "<|im_end|>"}),
+        (template("§{{ m.role }} {{ m.content }}¶", "§assistant "), ["§"], ["¶"], {"§"}),
+        (
+            template("<{{ m.role }}>{{ m.content }}", "<assistant>"),
+            ["<user>", "<assistant>"],
+            [],
+            {"<user>", "<assistant>"},
+        ),
+        (template("{{ m.role | title }}: {{ m.content }}\n\n", "Assistant:"), [], [], {"\nUser:"}),
+        ("{{ messages[-1].content }}", [], [], set()),
+    ],
+    ids=["chatml", "chatml-in-plain-tokens", "any-name", "role-tokens", "plain-words", "no-turns"],
+)
+def test_the_opening_marker_is_read_from_the_template(source, specials, ends, expected):
+    assert markers(source, specials, ends).ending == expected
+
+
+def test_a_thinking_tag_in_the_reply_header_is_no_turn_marker():
+    turn = "<t>{{ m.role }}{{ '<think></think>' if m.role == 'assistant' }}{{ m.content }}</s>"
+    found = markers(template(turn, "<t>assistant"), ["<t>", "<think>", "</think>"], ["</s>"])
+    assert found.ending == {"<t>"}
+
+
+def test_a_marker_that_is_used_inside_one_reply_is_spared():
+    found = markers(CHANNELS, ["<|start|>", "<|end|>", "<|message|>"], ["<|return|>"])
+    assert found.ending == set()
+    assert "<|start|>" in found.spared
+
+
+@pytest.mark.parametrize(
+    ("source", "message"),
+    [
+        ("{{ raise_exception('roles must alternate') }}", "roles must alternate"),
+        ("{% if %}", "Expected an expression"),
+        ("{{ messages.__class__.__mro__ }}", "unsafe"),
+        ("{{ messages.append(1) }}", "unsafe"),
+        (None, "no chat template"),
+    ],
+)
+def test_a_template_that_fails_or_leaves_the_sandbox_is_a_job_error(source, message):
+    with pytest.raises(JobError, match=message):
+        ChatTemplate(source, "", "").render([{"role": "user", "content": "x"}])
+    assert not markers(source).ending
+
+
+def test_templates_have_the_names_that_transformers_provides():
+    source = (
+        "{{ bos_token }}{% generation %}{{ messages[0] | tojson }}{% endgeneration %}\n"
+        "  {% for m in messages %}{% break %}{% endfor %}{{ strftime_now('%%') }}{{ eos_token }}"
+    )
+    text = ChatTemplate(source, "B", "E").render([{"content": "<é>"}])
+    assert text == 'B{"content": "<é>"}%E'
