@@ -1,0 +1,49 @@
+"""A worker's resident memory as jobs pass through Redis and PostgreSQL."""
+
+import argparse
+import random
+import tempfile
+from contextlib import closing
+from pathlib import Path
+
+import psutil
+
+from batchmill import Client
+from benchmarks.workloads import problem
+from tests.support.commands import Shell
+from tests.support.servers import PostgresServer, RedisServer
+from tests.support.tiny_models import write_random_model
+
+ROUNDS = 8
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--jobs", type=int, default=2000)
+    parser.add_argument("--max-tokens", type=int, default=32)
+    parser.add_argument("--model", help="default: a tiny one with made-up weights")
+    arguments = parser.parse_args()
+    pick = random.Random(0)
+    with (
+        tempfile.TemporaryDirectory() as folder,
+        RedisServer() as redis,
+        PostgresServer() as postgres,
+        closing(Shell(Path(folder))) as shell,
+        Client(url := postgres.create_database(), redis.url) as client,
+    ):
+        shell.env |= {"BATCHMILL_DATABASE_URL": url, "BATCHMILL_BROKER_URL": redis.url}
+        shell.run("db", "upgrade")
+        model = arguments.model or write_random_model(Path(folder, "tiny.gguf"))
+        worker = psutil.Process(shell.start_worker(model, "--alias", "m").pid)
+        done = 0
+        print("   jobs  worker MB  executor MB")
+        for _ in range(ROUNDS):
+            prompts = (problem(pick)[0] for _ in range(arguments.jobs // ROUNDS))
+            batch = client.submit(prompts, model="m", max_tokens=arguments.max_tokens)
+            done += sum(result.status == "succeeded" for result in batch.as_completed())
+            sizes = [process.memory_info().rss / 1e6 for process in (worker, *worker.children())]
+            print("{:>7,}{:>11.1f}{:>13.1f}".format(done, *sizes), flush=True)
+
+
+if __name__ == "__main__":
+    main()
