@@ -10,7 +10,7 @@ def sizes(*, gpu=False, fits=1_000_000, trained=8192, **options):
 
 
 def test_a_cpu_takes_no_more_cache_than_it_is_likely_to_use():
-    assert sizes() == Sizes(parallel=32, context=8192, kv_cache=65_536, threads=6)
+    assert sizes() == Sizes(parallel=64, context=8192, kv_cache=65_536, threads=6)
     assert sizes(trained=131_072).kv_cache == 131_072
 
 
@@ -25,7 +25,7 @@ def test_an_unset_context_shrinks_to_what_memory_allows():
 
 
 def test_a_given_context_is_never_shrunk():
-    assert sizes(fits=10_000, context=9000) == Sizes(32, 9000, 9000, 6)
+    assert sizes(fits=10_000, context=9000) == Sizes(64, 9000, 9000, 6)
     with pytest.raises(SetupError, match="10,000 tokens, not 20,000"):
         sizes(fits=10_000, context=20_000)
     with pytest.raises(SetupError, match="--context 2,000 does not fit in --kv-cache 1,000"):

@@ -59,7 +59,7 @@ executor_options = _group(
         parallel={
             "type": click.IntRange(1, 256),
             "metavar": "N",
-            "help": "Jobs that run at a time. [default: 32 on a CPU, 64 on a GPU]",
+            "help": "Jobs that run at a time. [default: 64]",
         },
         context={
             "type": _TOKENS,

@@ -8,14 +8,13 @@ import psutil
 from batchmill_worker.executor.errors import SetupError
 from batchmill_worker.executor.protocol import Options, Sizes
 
-_CPU_PARALLEL = 32
-_GPU_PARALLEL = 64
+_PARALLEL = 64
 # A GPU is the worker's own, but for the compute buffers. Main memory is shared with others.
 _GPU_MEMORY_SHARE = 0.85
 _GPU_COMPUTE_BYTES = 2**29
 _CPU_MEMORY_SHARE = 0.4
 # llama.cpp zeroes the whole cache at start, so on a CPU it takes no more than is likely used.
-_CPU_TOKENS_PER_JOB = 2048
+_CPU_TOKENS_PER_JOB = 1024
 
 
 @dataclass(frozen=True, slots=True)
@@ -36,7 +35,7 @@ def this_machine(gpu_free_bytes: list[int]) -> Machine:
 
 
 def choose_sizes(options: Options, machine: Machine, trained: int, cell_bytes: int) -> Sizes:
-    parallel = options.parallel or (_GPU_PARALLEL if machine.on_gpu else _CPU_PARALLEL)
+    parallel = options.parallel or _PARALLEL
     context = options.context or trained
     fits = max(0, machine.free_bytes) // cell_bytes
     if options.kv_cache:
