@@ -1,6 +1,68 @@
-# Redis and PostgreSQL for local use. Copy .env.example to .env, choose the passwords, then:
-#   docker compose up --wait
+# The whole stack; see docs/deploy.md. Copy .env.example to .env, choose the passwords, then one of:
+#   docker compose up -d redis postgres    the two servers alone
+#   docker compose up -d                   also the schema and a CPU worker
+#   docker compose --profile gpu up -d     also a worker on each of GPUs 0 and 1
 name: batchmill
+
+# Not the URLs in .env: those are for the host, and name its loopback ports.
+x-urls: &urls
+  BATCHMILL_DATABASE_URL: postgresql://batchmill:${POSTGRES_PASSWORD:-}@postgres/batchmill
+  BATCHMILL_BROKER_URL: redis://:${REDIS_PASSWORD:-}@redis:6379/0
+
+x-worker: &worker
+  restart: unless-stopped
+  init: true
+  # A worker checkpoints and hands its jobs back within 10 s, which is all that Docker would allow.
+  stop_grace_period: 30s
+  # The servers are named so that they also stop after the workers.
+  depends_on:
+    migrate: {condition: service_completed_successfully}
+    postgres: {condition: service_healthy}
+    redis: {condition: service_healthy}
+  environment:
+    <<: *urls
+    # Passed on if they are set.
+    BATCHMILL_CHECKPOINT_SECONDS:
+    BATCHMILL_HANG_SECONDS:
+    BATCHMILL_LEASE_SECONDS:
+    HF_ENDPOINT:
+    HF_HUB_OFFLINE:
+    HF_TOKEN:
+  volumes:
+    - models:/models
+  healthcheck:
+    # Metrics are served once the model is loaded. Unlike urllib, http.client ignores HTTP_PROXY.
+    test:
+      - CMD
+      - python
+      - -c
+      - |
+        from http.client import HTTPConnection
+        worker = HTTPConnection("127.0.0.1", 9464)
+        worker.request("GET", "/metrics")
+        raise SystemExit(worker.getresponse().status != 200)
+    interval: 10s
+    timeout: 5s
+    retries: 3
+    # For the first download of a large model. It ends at the first check that passes.
+    start_period: 2h
+
+x-gpu-worker: &gpu-worker
+  <<: *worker
+  profiles: [gpu]
+  build:
+    context: .
+    target: cuda
+    args: [CUDA_CMAKE_ARGS, CUDA_IMAGE_VERSION]
+  # Each container sees one device, so that is always its GPU 0.
+  command: >-
+    worker --gpu 0 --metrics-host 0.0.0.0 --metrics-port 9464
+    ${GPU_WORKER_ARGS:---model HuggingFaceTB/SmolLM2-135M-Instruct --alias smol}
+
+x-gpu: &gpu
+  driver: nvidia
+  # `utility` brings NVML, through which workers find their GPUs.
+  capabilities: [gpu, compute, utility]
 
 services:
   postgres:
@@ -43,5 +105,49 @@ services:
       timeout: 3s
       retries: 12
 
+  migrate:
+    build:
+      context: .
+      target: client
+    command: db upgrade
+    environment: *urls
+    depends_on:
+      postgres: {condition: service_healthy}
+
+  worker-cpu:
+    <<: *worker
+    build:
+      context: .
+      target: cpu
+      args: [CPU_CMAKE_ARGS]
+    command: >-
+      worker --metrics-host 0.0.0.0 --metrics-port 9464
+      ${CPU_WORKER_ARGS:---model HuggingFaceTB/SmolLM2-135M-Instruct --alias smol}
+    ports:
+      - "127.0.0.1:${CPU_METRICS_PORT:-9464}:9464"
+
+  worker-gpu0:
+    <<: *gpu-worker
+    ports:
+      - "127.0.0.1:${GPU0_METRICS_PORT:-9465}:9464"
+    deploy:
+      resources:
+        reservations:
+          devices:
+            - <<: *gpu
+              device_ids: ["${GPU0_DEVICE:-0}"]
+
+  worker-gpu1:
+    <<: *gpu-worker
+    ports:
+      - "127.0.0.1:${GPU1_METRICS_PORT:-9466}:9464"
+    deploy:
+      resources:
+        reservations:
+          devices:
+            - <<: *gpu
+              device_ids: ["${GPU1_DEVICE:-1}"]
+
 volumes:
+  models:
   postgres:

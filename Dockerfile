@@ -1,0 +1,105 @@
+# Targets: cpu (the default), cuda, and client, which has no llama.cpp. See docs/deploy.md.
+# All are Ubuntu 24.04: NVIDIA's images on 22.04 have Python 3.10, and batchmill needs 3.11.
+ARG CUDA_IMAGE_VERSION=12.8.1
+
+
+FROM ubuntu:24.04 AS base
+# llama.cpp's CPU backend loads libgomp, which otherwise comes only with the compiler.
+RUN apt-get update \
+    && apt-get install -y --no-install-recommends ca-certificates libgomp1 python3-venv \
+    && rm -rf /var/lib/apt/lists/* \
+    && python3 -m venv /opt/venv \
+    && useradd --uid 10001 --create-home batchmill \
+    && install -d -o batchmill -g batchmill /data /models
+ENV PATH=/opt/venv/bin:$PATH HF_HOME=/models/huggingface XDG_CACHE_HOME=/models
+WORKDIR /data
+ENTRYPOINT ["batchmill"]
+
+
+# Later stages copy one of these files each, so they rebuild only if that file's text changes.
+FROM base AS requirements
+COPY pyproject.toml ./
+RUN python - <<'EOF'
+import tomllib
+from pathlib import Path
+
+project = tomllib.loads(Path("pyproject.toml").read_text())["project"]
+worker = project["dependencies"] + project["optional-dependencies"]["worker"]
+(llama,) = (line for line in worker if line.startswith("llama-cpp-python"))
+Path("llama.txt").write_text(llama + "\n")
+Path("worker.txt").write_text("\n".join(worker) + "\n")
+EOF
+
+
+FROM base AS package
+COPY pyproject.toml README.md LICENSE ./
+COPY jobs jobs
+COPY worker worker
+COPY migrations migrations
+RUN pip wheel --no-cache-dir --no-deps --wheel-dir /wheels .
+
+
+# In both builds of llama.cpp:
+# - --no-cache-dir, because pip would reuse a wheel that was built with other CMAKE_ARGS.
+# - GGML_NATIVE=OFF, or the code suits only the processor and the GPU that built it.
+# - LLAVA_BUILD=OFF leaves out the multimodal library, which batchmill does not load.
+FROM base AS llama-cpu
+RUN apt-get update \
+    && apt-get install -y --no-install-recommends build-essential cmake ninja-build
+COPY --from=requirements /data/llama.txt ./
+ARG CPU_CMAKE_ARGS=""
+RUN CMAKE_ARGS="-DGGML_NATIVE=OFF -DLLAVA_BUILD=OFF $CPU_CMAKE_ARGS" \
+    pip wheel --no-cache-dir --no-deps --no-binary llama-cpp-python --wheel-dir /wheels -r llama.txt
+
+
+# libcuda comes with the host's driver, so a build has only the toolkit's stub. That is enough to
+# link libraries, and these options build no program. No step may import llama_cpp.
+FROM nvidia/cuda:${CUDA_IMAGE_VERSION}-devel-ubuntu24.04 AS llama-cuda
+RUN apt-get update \
+    && apt-get install -y --no-install-recommends build-essential cmake ninja-build python3-venv \
+    && python3 -m venv /opt/venv
+ENV PATH=/opt/venv/bin:$PATH
+WORKDIR /data
+COPY --from=requirements /data/llama.txt ./
+ARG CUDA_CMAKE_ARGS=""
+RUN CMAKE_ARGS="-DGGML_CUDA=ON -DGGML_NATIVE=OFF -DLLAVA_BUILD=OFF $CUDA_CMAKE_ARGS" \
+    pip wheel --no-cache-dir --no-deps --no-binary llama-cpp-python --wheel-dir /wheels -r llama.txt
+
+
+FROM base AS client
+RUN --mount=from=package,source=/wheels,target=/wheels \
+    pip install --no-cache-dir /wheels/*.whl
+USER 10001
+
+
+FROM nvidia/cuda:${CUDA_IMAGE_VERSION}-runtime-ubuntu24.04 AS cuda
+# As in `base`.
+RUN apt-get update \
+    && apt-get install -y --no-install-recommends ca-certificates libgomp1 python3-venv \
+    && rm -rf /var/lib/apt/lists/* \
+    && python3 -m venv /opt/venv \
+    && useradd --uid 10001 --create-home batchmill \
+    && install -d -o batchmill -g batchmill /data /models
+ENV PATH=/opt/venv/bin:$PATH HF_HOME=/models/huggingface XDG_CACHE_HOME=/models
+WORKDIR /data
+ENTRYPOINT ["batchmill"]
+# `utility` brings NVML, through which workers find their GPUs. The cache keeps the kernels that the
+# driver compiles on first use.
+ENV NVIDIA_DRIVER_CAPABILITIES=compute,utility CUDA_CACHE_PATH=/models/cuda
+COPY --from=requirements /data/worker.txt /opt/
+RUN --mount=from=llama-cuda,source=/wheels,target=/wheels \
+    pip install --no-cache-dir /wheels/*.whl -r /opt/worker.txt
+RUN --mount=from=package,source=/wheels,target=/wheels \
+    pip install --no-cache-dir --no-deps /wheels/*.whl
+USER 10001
+VOLUME /models
+
+
+FROM base AS cpu
+COPY --from=requirements /data/worker.txt /opt/
+RUN --mount=from=llama-cpu,source=/wheels,target=/wheels \
+    pip install --no-cache-dir /wheels/*.whl -r /opt/worker.txt
+RUN --mount=from=package,source=/wheels,target=/wheels \
+    pip install --no-cache-dir --no-deps /wheels/*.whl
+USER 10001
+VOLUME /models
