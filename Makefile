@@ -35,7 +35,7 @@ demo: $(WORKER)
 	$(BIN)/python examples/query.py $(DEMO)/batchmill.db
 
 test: $(DEV) servers
-	$(BIN)/pytest
+	$(BIN)/pytest --numprocesses 3 --dist worksteal
 
 lint: $(DEV)
 	$(BIN)/ruff check .

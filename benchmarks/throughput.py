@@ -14,7 +14,7 @@ from typing import NamedTuple
 from llama_cpp import Llama
 
 from batchmill.formats.batch_input import InputFile
-from batchmill_worker.executor.sizing import this_machine
+from batchmill_worker.executor.machine import usable_cores
 from batchmill_worker.models import resolve_model
 from benchmarks import workloads
 
@@ -45,7 +45,7 @@ def run_batchmill(model: Path, file: Path) -> Run:
 def run_loop(model: Path, file: Path) -> Run:
     requests = []
     InputFile(file, model="any").read(lambda request, _: requests.append(request))
-    threads = this_machine([]).cores
+    threads = usable_cores()
     settings = {"n_threads": threads, "n_threads_batch": threads, "flash_attn": True}
     with closing(Llama(str(model), n_ctx=0, n_gpu_layers=-1, verbose=False, **settings)) as llama:
         prompt_tokens = completion_tokens = 0

@@ -12,12 +12,14 @@ from batchmill.errors import (
     DatabaseError,
     InputError,
     JobFailedError,
+    JobRestartedError,
     ModelError,
     NotFoundError,
 )
 
 if TYPE_CHECKING:
-    from batchmill.client import Batch, Client, Job
+    from batchmill.client import Client
+    from batchmill.handles import Batch, Job
     from batchmill.request import Message, Request
     from batchmill.result import BatchStatus, Choice, Failure, Result, Usage
 else:
@@ -44,6 +46,7 @@ __all__ = [
     "InputError",
     "Job",
     "JobFailedError",
+    "JobRestartedError",
     "Message",
     "ModelError",
     "NotFoundError",

@@ -123,9 +123,24 @@ def _location(url: str) -> str:
     )
 
 
+class _GuestCelery(Celery):
+    """Deaf to the host program's `CELERY_BROKER_*` variables, which would beat any setting."""
+
+    url: str
+
+    def connection_for_read(self, url: str | None = None, **options: Any) -> Any:
+        return super().connection_for_read(self.url, **options)
+
+    def connection_for_write(self, url: str | None = None, **options: Any) -> Any:
+        return super().connection_for_write(self.url, **options)
+
+
 def _celery_app(url: str) -> Celery:
     """A guest in programs that have their own: never the current app, and under its own keys."""
-    app = Celery("batchmill", set_as_current=False, fixups=[])
+    app = _GuestCelery("batchmill", set_as_current=False, fixups=[], backend="disabled")
+    app.url = url
+    # Without a source of its own, it would read the module that CELERY_CONFIG_MODULE names.
+    app.config_from_object({"broker_url": url}, force=True)
     options: dict[str, Any] = {
         "global_keyprefix": _KEY_PREFIX,
         # Tickets are acknowledged on receipt, and work is recovered through SQL leases.
@@ -134,9 +149,6 @@ def _celery_app(url: str) -> Celery:
         "max_retries": 0,
     }
     app.conf.update(
-        # The host program's CELERY_BROKER_URL would beat `broker_url`, but not these two.
-        broker_read_url=url,
-        broker_write_url=url,
         broker_transport_options=options,
         accept_content=["json"],
         task_ignore_result=True,

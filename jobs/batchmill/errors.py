@@ -24,12 +24,20 @@ class DatabaseError(BatchmillError):
     """The database cannot be reached or used."""
 
 
+class DatabaseUnavailableError(DatabaseError):
+    """The database may well answer later, so whoever can wait does."""
+
+
 class BrokerError(BatchmillError):
     """Redis cannot be reached or used."""
 
 
 class ModelError(BatchmillError):
     """A model cannot be found, converted or loaded."""
+
+
+class JobRestartedError(BatchmillError):
+    """A job began again under another model, so the text streamed so far is not its text."""
 
 
 class JobFailedError(BatchmillError):

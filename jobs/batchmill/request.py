@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass
+from datetime import datetime
 from difflib import get_close_matches
 from typing import Annotated, Any, Literal, Self
 
@@ -123,6 +124,8 @@ class Request(BaseModel):
 
 
 RequestLike = str | Mapping[str, Any] | Request
+AttemptKey = tuple[str, int]
+"""A job's id and the number of one attempt at it."""
 
 
 @dataclass(frozen=True, slots=True)
@@ -134,6 +137,15 @@ class Assignment:
     body: str
     """The request as JSON."""
     seed: int
+    priority: int = 0
+    created_at: datetime | None = None
+    """The date that a chat template sees, so that a resumed job has the same prompt."""
+    token_ids: bytes = b""
+    """What earlier attempts have generated."""
+
+    @property
+    def key(self) -> "AttemptKey":
+        return self.job_id, self.attempt
 
 
 def parse_request(

@@ -73,6 +73,8 @@ class Result(_Record):
     usage: Usage
     error: Failure | None
     attempts: int
+    restarts: int
+    """The times that its checkpoints were dropped because another model had made them."""
     worker: str | None
     created_at: datetime
     started_at: datetime | None
@@ -126,6 +128,20 @@ class Reply:
     finish_reason: FinishReason | None
     stop_cause: StopCause | None
     seed: int
+
+
+@dataclass(frozen=True, slots=True)
+class Checkpoint:
+    """What a running job has added since its last checkpoint."""
+
+    job_id: str
+    attempt: int
+    token_start: int
+    token_ids: bytes
+    text_start: int
+    text: str
+    prompt_tokens: int
+    cached_tokens: int
 
 
 @dataclass(frozen=True, slots=True)

@@ -16,6 +16,8 @@ class Settings(BaseSettings):
     database_url: str = Field("sqlite:///batchmill.db", repr=False)
     broker_url: str = Field("redis://localhost:6379/0", repr=False)
     lease_seconds: float = Field(30, ge=1, le=86_400)
+    checkpoint_seconds: float = Field(2, ge=0.05, le=86_400)
+    hang_seconds: float = Field(300, ge=1)
 
 
 def load_settings(**given: Any) -> Settings:

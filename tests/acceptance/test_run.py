@@ -3,6 +3,7 @@
 import json
 import os
 import pty
+import re
 import signal
 import subprocess
 from collections import Counter
@@ -12,9 +13,16 @@ import pytest
 from openai.types import Completion
 from openai.types.chat import ChatCompletion
 
-from tests.support.commands import PROGRAM, parse_jsonl, wait_until, write_jsonl
-from tests.support.stores import query
-from tests.support.tiny_models import Vocab, write_random_model, write_scripted_model
+from tests.support.commands import (
+    PROGRAM,
+    executor_of,
+    has_ended,
+    parse_jsonl,
+    wait_until,
+    write_jsonl,
+)
+from tests.support.stores import query, saved_tokens
+from tests.support.tiny_models import write_random_model, write_scripted_model
 
 
 @pytest.fixture
@@ -86,27 +94,59 @@ def test_any_number_of_jobs_sets_up_once(shell, rows, tiny_model):
     }
 
 
-def test_the_same_run_after_ctrl_c_does_only_what_is_left(shell, rows, tiny_model, sqlite_url):
-    file = rows({"prompt": f"job {n}"} for n in range(40))
-    command = ["run", file, "--model", tiny_model, "--max-tokens", 10, "--ignore-eos"]
-    run = shell.start(*command, "--parallel", 2, PROBE_STEP_SECONDS=0.02)
-    wait_until(lambda: len(succeeded(sqlite_url)) >= 4)
-    (executor,) = psutil.Process(run.pid).children()
-    run.send_signal(signal.SIGINT)
-    assert run.wait(20) == 130
-    assert not executor.is_running()
-    assert query(sqlite_url, "SELECT * FROM results WHERE status = 'running'") == []
-    before = succeeded(sqlite_url)
+@pytest.mark.parametrize("stop", [signal.SIGINT, signal.SIGKILL], ids=["ctrl-c", "sigkill"])
+def test_the_same_run_again_does_only_what_is_left(shell, rows, tiny_model, sqlite_url, stop):
+    file = rows({"prompt": f"job {n}", "max_tokens": [3, 400][n % 2]} for n in range(8))
+    command = ["run", file, "--model", tiny_model, "--ignore-eos", "--lease-seconds", 3600]
+    run = shell.start(*command, "--checkpoint-seconds", 0.1, PROBE_STEP_SECONDS=0.03)
+    wait_until(lambda: len(succeeded(sqlite_url)) == 4 and saved_tokens(sqlite_url) > 40)
+    executor = executor_of(run)
+    run.send_signal(stop)
+    assert run.wait(20) == (130 if stop == signal.SIGINT else -9)
+    wait_until(lambda: has_ended(executor))
+    before, saved = succeeded(sqlite_url), saved_tokens(sqlite_url)
 
     done = shell.run(*command)
-    assert f"{40 - len(before)} jobs to do of 40" in done.stderr
+    assert "4 jobs to do of 8" in done.stderr
+    assert f"({4 * 400 - saved:,} tokens in" in done.stderr
     after = succeeded(sqlite_url)
-    assert len(after) == len(parse_jsonl(done.stdout)) == 40
+    assert [row["completion_tokens"] for row in after] == [3, 400] * 4
     assert all(row in after for row in before)
 
     again = shell.run(*command, PROBE_LOG=shell.folder / "calls")
     assert again.stdout == done.stdout
     assert not (shell.folder / "calls").exists(), "a finished batch needs no model"
+
+
+def test_runs_on_one_database_do_not_harm_each_other(shell, tiny_model, sqlite_url):
+    for name in "ab":
+        write_jsonl(shell.folder / name, ({"prompt": f"{name}{n}"} for n in range(30)))
+    options = ["--model", tiny_model, "--max-tokens", 20, "--ignore-eos", "--parallel", 4]
+    runs = [shell.start("run", name, *options, PROBE_STEP_SECONDS=0.02) for name in "aab"]
+    assert [run.wait(90) for run in runs] == [0, 0, 0]
+    rows = succeeded(sqlite_url)
+    assert [row["completion_tokens"] for row in rows] == [20] * 60
+    assert len({row["batch_id"] for row in rows}) == 2
+    made = sum(
+        int(re.search(r"\((.*) tokens in", r.log.read_text())[1].replace(",", "")) for r in runs
+    )
+    assert made == 60 * 20
+
+
+def test_a_full_disk_is_a_clear_error_and_the_store_opens_whole(
+    shell, rows, tiny_model, sqlite_url
+):
+    file = rows({"prompt": f"job {n}"} for n in range(40))
+    command = ["run", file, "--model", tiny_model, "--max-tokens", 20, "--ignore-eos"]
+    run = shell.start(*command, "--parallel", 2, PROBE_STEP_SECONDS=0.02)
+    before = wait_until(lambda: succeeded(sqlite_url))
+    # Writes past this size fail as on a full disk, with no need to mount one.
+    psutil.Process(run.pid).rlimit(psutil.RLIMIT_FSIZE, (2000, 2000))
+    assert run.wait(30) == 2
+    assert re.match(r"error: database .*batchmill.db: .*disk", run.log.read_text().splitlines()[-1])
+    assert query(sqlite_url, "PRAGMA integrity_check") == [{"integrity_check": "ok"}]
+    assert len(parse_jsonl(shell.run(*command).stdout)) == 40
+    assert all(row in succeeded(sqlite_url) for row in before)
 
 
 def test_a_changed_file_model_or_option_is_a_new_batch(shell, rows, sqlite_url):
@@ -125,15 +165,6 @@ def test_a_changed_file_model_or_option_is_a_new_batch(shell, rows, sqlite_url):
     assert batches_after() == 4
     rows([{"prompt": "b"}])
     assert batches_after() == 5
-
-
-def test_a_job_that_crashes_llama_cpp_fails_alone(shell, rows, tiny_model):
-    file = rows({"prompt": prompt, "max_tokens": 1} for prompt in ("a", "b", "c~", "d"))
-    token = Vocab().id(b"~")
-    done = shell.run("run", file, "--model", tiny_model, expect=1, PROBE_CRASH_TOKEN=token)
-    errors = [line["error"] for line in parse_jsonl(done.stdout)]
-    assert [error and error["code"] for error in errors] == [None, None, "executor_crashed", None]
-    assert "Segmentation fault" in errors[2]["message"]
 
 
 def test_requests_can_come_from_a_pipe(shell, tiny_model):

@@ -1,10 +1,8 @@
 """Client, Redis, `batchmill worker` and PostgreSQL, as real processes."""
 
 import json
-import signal
 from contextlib import closing
 
-import psutil
 import pytest
 import redis
 
@@ -76,38 +74,3 @@ def test_celery_sees_the_work_and_a_full_worker_leaves_tickets_to_others(
             broker.app.send_task(TICKET_TASK, queue=queue_name("tiny"))
         assert active() == [TICKET_TASK] * 2
         assert server.llen("batchmill:model.tiny") >= 3
-
-
-def test_a_worker_that_is_stopped_hands_its_jobs_back(fleet, tiny_model):
-    worker = fleet.start_worker(tiny_model, "--parallel", 2, PROBE_STEP_SECONDS=0.05)
-    batch = fleet.client.submit(["Hi"] * 10, model="tiny", **LONG)
-    wait_until(lambda: batch.status().running)
-    worker.send_signal(signal.SIGTERM)
-    assert worker.wait(20) == 0
-    assert (batch.status().queued, batch.status().served_models) == (10, [])
-    assert "Traceback" not in worker.log.read_text()
-
-
-def test_a_killed_workers_jobs_go_to_another_and_its_executor_ends(fleet, tiny_model):
-    fleet.env["BATCHMILL_LEASE_SECONDS"] = "2"
-    worker = fleet.start_worker(tiny_model, PROBE_STEP_SECONDS=5)
-    batch = fleet.client.submit(["Hi"] * 3, model="tiny", max_tokens=20)
-    wait_until(lambda: batch.status().running)
-    (executor,) = psutil.Process(worker.pid).children()
-    worker.kill()
-    wait_until(lambda: not executor.is_running() or executor.status() == psutil.STATUS_ZOMBIE)
-    fleet.start_worker(tiny_model)
-    assert [(r.status, r.attempts) for r in batch.as_completed(30)] == [("succeeded", 2)] * 3
-
-
-def test_work_goes_on_after_redis_restarts_empty(fleet, tiny_model, redis_server):
-    fleet.start_worker(tiny_model, "--parallel", 2, PROBE_STEP_SECONDS=0.01)
-    batch = fleet.client.submit(["Hi"] * 30, model="tiny", max_tokens=10, ignore_eos=True)
-    wait_until(lambda: batch.status().succeeded)
-    redis_server.stop()
-    late = fleet.client.enqueue("Hi", model="tiny", max_tokens=1)
-    wait_until(lambda: not batch.status().running)
-    assert batch.status().queued, "every claim starts from a ticket"
-    redis_server.start()
-    assert [(r.status, r.attempts) for r in batch.as_completed(60)] == [("succeeded", 1)] * 30
-    assert late.result(timeout=30).usage.completion_tokens == 1

@@ -10,9 +10,9 @@ from alembic.script import ScriptDirectory
 from sqlalchemy import create_engine
 
 from batchmill import DatabaseError
-from batchmill.store import schema, tables
+from batchmill.store import claims, leases, outcomes, results, schema, tables
 from batchmill.store.database import Database
-from tests.support.stores import add_batch, query
+from tests.support.stores import add_batch, query, success, worker
 
 
 def test_head_names_the_last_migration():
@@ -30,6 +30,42 @@ def test_the_migrations_make_the_tables_that_the_code_expects(database, database
         context = MigrationContext.configure(connection, opts=settings)
         assert compare_metadata(context, tables.metadata) == []
     engine.dispose()
+
+
+@pytest.mark.parametrize("fixture", ["sqlite_url", "empty_postgres_url"])
+def test_what_the_first_schema_stored_opens_whole_and_its_jobs_still_run(
+    fixture, request, monkeypatch
+):
+    url = request.getfixturevalue(fixture)
+    at = "'2026-01-02 03:04:05'"
+    with monkeypatch.context() as patch, closing(Database(url)) as database:
+        database.upgrade("0001")
+        patch.setattr(schema, "HEAD", "0001")
+        for statement in (
+            f"INSERT INTO batches (id, name, created_at) VALUES ('batch_1', 'old', {at})",
+            "INSERT INTO lanes (id, batch_id, model, priority, running, succeeded)"
+            " VALUES (1, 'batch_1', 'm', 0, 1, 1)",
+            "INSERT INTO jobs (id, lane_id, sort_key, status, attempts, worker, created_at,"
+            f" finished_at) VALUES ('job_1_0', 1, '', 'succeeded', 1, 'w', {at}, {at}),"
+            f" ('job_1_1', 1, '', 'running', 1, 'w', {at}, NULL)",
+            "INSERT INTO inputs (job_id, endpoint, seed, body)"
+            " VALUES ('job_1_0', 'chat', 1, '{}'), ('job_1_1', 'chat', 2, '{}')",
+            "INSERT INTO choices (job_id, choice_index, finish_reason, seed, text, token_ids)"
+            " VALUES ('job_1_0', 0, 'stop', 1, 'kept 中', '')",
+            "INSERT INTO completions VALUES ('job_1_0', 0, 'batch_1')",
+            f"INSERT INTO workers VALUES ('w', 'm', 'fp_1', NULL, 'h', 'CPU', {at}, {at})",
+            "CREATE VIEW users_own AS SELECT text FROM results",
+        ):
+            query(url, statement)
+        before = query(url, "SELECT * FROM results ORDER BY job_id")
+    with closing(Database(url)) as database:
+        database.upgrade()
+        after = query(url, "SELECT * FROM results ORDER BY job_id")
+        assert after == [{**row, "restarts": 0} for row in before]
+        assert {"text": "kept 中"} in query(url, "SELECT * FROM users_own")
+        assert leases.revoke(database) == ["job_1_1"]
+        outcomes.record(database, [success(*claims.claim(database, worker(), 9))])
+        assert [r.text for r in results.in_input_order(database, "batch_1")] == ["kept 中", "ok"]
 
 
 def test_postgresql_is_never_changed_unasked(empty_postgres_url):

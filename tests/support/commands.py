@@ -7,6 +7,8 @@ import sys
 import time
 from pathlib import Path
 
+import psutil
+
 from tests.support.servers import free_port
 
 PROGRAM = Path(sys.executable).with_name("batchmill")
@@ -19,6 +21,19 @@ def wait_until(condition, seconds=30):
         assert time.monotonic() < deadline, f"not within {seconds} s"
         time.sleep(0.02)
     return value
+
+
+def has_ended(process):
+    """For a `psutil.Process` that someone else has to reap."""
+    try:
+        return process.status() == psutil.STATUS_ZOMBIE
+    except psutil.NoSuchProcess:
+        return True
+
+
+def executor_of(worker):
+    (child,) = psutil.Process(worker.pid).children()
+    return child
 
 
 def write_jsonl(path, rows):
@@ -38,6 +53,9 @@ class Shell:
         self.env = {k: v for k, v in os.environ.items() if not k.startswith("BATCHMILL_")}
         # No test may reach a Redis of the developer's own on the default port.
         self.env["BATCHMILL_BROKER_URL"] = f"redis://127.0.0.1:{free_port()}/0"
+        # Tests run side by side, where threads that spin would starve each other.
+        self.env["OMP_WAIT_POLICY"] = "passive"
+        self.env.pop("PYTHONDONTWRITEBYTECODE", None)
         self._started = []
 
     def run(self, *arguments, expect=0, stdin="", **env):
@@ -83,11 +101,12 @@ class Shell:
         assert worker.poll() is None, worker.log.read_text()
         return worker
 
-    def close(self):
+    def close(self, show_logs=True):
         for process in self._started:
             process.kill()
             process.wait()
-            print(process.log.read_text())
+            if show_logs:
+                print(process.log.read_text()[-3000:])
 
     def _environment(self, env):
         if any(name.startswith("PROBE_") for name in env):

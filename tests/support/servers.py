@@ -75,6 +75,11 @@ class _Server(ABC):
         self.stop()
         shutil.rmtree(self._folder)
 
+    @property
+    def pid(self) -> int:
+        assert self._process
+        return self._process.pid
+
     def start(self) -> None:
         """Start the server, unless it is running, and wait until it answers."""
         if self._process is None or self._process.poll() is not None:

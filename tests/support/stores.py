@@ -6,7 +6,7 @@ import numpy as np
 from sqlalchemy import text
 
 from batchmill.request import parse_each
-from batchmill.result import Outcome, Reply
+from batchmill.result import Checkpoint, Outcome, Reply
 from batchmill.store import submissions
 from batchmill.store.database import Database
 from batchmill.store.leases import Worker
@@ -22,15 +22,28 @@ def query(url, sql, **parameters):
         return [dict(row) for row in result.mappings()] if result.returns_rows else None
 
 
-def add_batch(database, requests, model="m", **options):
+def saved_tokens(url):
+    sql = "SELECT COALESCE(sum(length(token_ids)), 0) / 4 AS tokens FROM checkpoints"
+    return int(query(url, sql)[0]["tokens"])
+
+
+def add_batch(database, requests, model="m", priority=0, deadline=None, **options):
     with Spool() as spool:
         parse_each(requests, spool.add, model=model)
-        return submissions.add_batch(database, spool, **options)
+        return submissions.add_batch(
+            database, spool, terms=submissions.Terms(priority, deadline), **options
+        )
 
 
 def worker(name="w1", **fields):
     defaults = {"model": "m", "model_fingerprint": "fp_1", "host": "h", "device": "CPU"}
     return Worker(id=name, **{**defaults, "lease_seconds": 30, **fields})
+
+
+def checkpoint(assignment, start, text):
+    """One token for each character."""
+    token_ids = np.arange(start, start + len(text), dtype="<i4").tobytes()
+    return Checkpoint(*assignment.key, start, token_ids, start, text, 10, 4)
 
 
 def success(assignment, reply="ok", tokens=3):

@@ -4,8 +4,9 @@ import pytest
 
 from batchmill_worker.executor.engine import Engine
 from batchmill_worker.executor.protocol import Sizes
+from batchmill_worker.executor.sequence import Sequence
 from tests.support.executors import token_ids
-from tests.support.scripted_backend import ScriptedBackend, expected_reply, sequence
+from tests.support.scripted_backend import PIECES, ScriptedBackend, expected_reply, sequence
 
 
 def make(slots, cells, *, real_cells=None, reuse=True, **options):
@@ -31,12 +32,26 @@ def test_every_job_gets_its_own_reply_and_no_cell_leaks(seed):
         pick.randint(1, 8), cells, real_cells=real_cells, shares=pick.random() < 0.8
     )
     stems = [pick.choices(range(1, 4), k=pick.randint(1, 35)) for _ in range(3)]
-    expected, outcomes = {}, []
+    expected, saved, outcomes = {}, {}, []
     for job in range(pick.randint(1, 25)):
         prompt = pick.choice(stems) + pick.choices(range(1, 4), k=pick.randint(0, 8))
         limits = {"max_tokens": pick.choice([1, 5, 40, None]), "ends": pick.random() < 0.3}
         expected[str(job)] = expected_reply(prompt, context=context, **limits)
-        engine.scheduler.add([sequence(job, prompt, context=context, **limits)])
+        arrival = sequence(job, prompt, context=context, **limits)
+        arrival.priority = pick.choice([0, 0, 1, 2])
+        engine.scheduler.add([arrival])
+        if pick.random() < 0.3:
+            # Any job leaves, and comes back with nothing but its checkpoint.
+            old = pick.choice(engine.scheduler.sequences)
+            checkpoints, _ = engine.withdraw({(old.job_id, 1)})
+            saved[old.job_id] = saved.get(old.job_id, b"") + b"".join(
+                c.token_ids for c in checkpoints
+            )
+            new = Sequence(
+                old.job_id, 1, old.tokens[: old.prompt_length], old.sampler, old.limits, PIECES
+            )
+            new.resume(saved[old.job_id])
+            engine.scheduler.add([new])
         while engine.scheduler.has_work and pick.random() < 0.7:
             outcomes += engine.step()
             assert engine.scheduler.cache.used == backend.used
@@ -101,3 +116,23 @@ def test_a_full_cache_sets_the_youngest_aside_and_keeps_its_count_of_cached_toke
     assert [(o.job_id, o.cached_tokens) for o in outcomes] == [("0", 0), ("1", 0)]
     assert [1, 1] in backend.steps
     assert 2 * 109 < backend.computed <= 2 * 109 + 75
+
+
+@pytest.mark.parametrize(
+    ("slots", "cells", "prompt"),
+    [(2, 1000, 5), (4, 200, 60), (4, 1000, 400)],
+    ids=["no-slot", "no-cells", "long-prompt-in-the-way"],
+)
+def test_an_urgent_job_displaces_others_which_then_go_on(slots, cells, prompt):
+    _, engine = make(slots, cells)
+    limits = {"context": cells, "max_tokens": 30}
+    engine.scheduler.add(sequence(n, [n + 1] * prompt, **limits) for n in range(2))
+    for _ in range(20):
+        engine.step()
+    urgent = sequence("urgent", [9] * 40, context=cells, max_tokens=1)
+    urgent.priority = 1
+    engine.scheduler.add([urgent])
+    assert [o.job_id for _ in range(5) for o in engine.step()] == ["urgent"]
+    assert [
+        token_ids(outcome.replies[0]) for outcome in sorted(drain(engine), key=lambda o: o.job_id)
+    ] == [expected_reply([n + 1] * prompt, **limits) for n in range(2)]

@@ -1,8 +1,13 @@
+import math
+import os
+
+import psutil
 import pytest
 
 from batchmill_worker.executor.errors import SetupError
+from batchmill_worker.executor.machine import Machine, memory_limit, usable_cores
 from batchmill_worker.executor.protocol import Options, Sizes
-from batchmill_worker.executor.sizing import Machine, choose_sizes
+from batchmill_worker.executor.sizing import choose_sizes
 
 
 def sizes(*, gpu=False, fits=1_000_000, trained=8192, **options):
@@ -30,3 +35,42 @@ def test_a_given_context_is_never_shrunk():
         sizes(fits=10_000, context=20_000)
     with pytest.raises(SetupError, match="--context 2,000 does not fit in --kv-cache 1,000"):
         sizes(context=2000, kv_cache=1000)
+
+
+@pytest.mark.parametrize(
+    ("groups", "files", "cores", "memory"),
+    [
+        ("0::/", {"cpu.max": "max 100000", "memory.max": "max"}, 16, math.inf),
+        ("0::/", {"cpu.max": "250000 100000", "memory.max": "5000"}, 2, 5000),
+        (
+            "0::/job/step",
+            {"job/cpu.max": "400000 100000", "job/step/cpu.max": "max 1"},
+            4,
+            math.inf,
+        ),
+        ("0::/", {"cpu.max": "50000 100000"}, 1, math.inf),
+        (
+            "3:cpu,cpuacct:/a\n2:memory:/a",
+            {
+                "cpu,cpuacct/cpu.cfs_quota_us": "-1",
+                "cpu,cpuacct/cpu.cfs_period_us": "100000",
+                "cpu,cpuacct/a/cpu.cfs_quota_us": "300000",
+                "cpu,cpuacct/a/cpu.cfs_period_us": "100000",
+                "memory/a/memory.limit_in_bytes": "7000",
+            },
+            3,
+            7000,
+        ),
+    ],
+    ids=["affinity", "quota", "quota-of-a-parent", "under-one-core", "version-1"],
+)
+def test_threads_and_memory_follow_affinity_and_control_groups(
+    tmp_path, monkeypatch, groups, files, cores, memory
+):
+    monkeypatch.setattr(os, "sched_getaffinity", lambda _: range(16))
+    monkeypatch.setattr(psutil, "cpu_count", lambda logical: 64)
+    files = {f"sys/fs/cgroup/{name}": text for name, text in files.items()}
+    for name, text in {"proc/self/cgroup": groups, **files}.items():
+        (tmp_path / name).parent.mkdir(parents=True, exist_ok=True)
+        (tmp_path / name).write_text(text + "\n")
+    assert (usable_cores(tmp_path), memory_limit(tmp_path)) == (cores, memory)

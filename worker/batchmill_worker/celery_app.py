@@ -3,7 +3,6 @@
 `celery -A batchmill_worker.celery_app inspect active` reaches the workers through `app`.
 """
 
-import logging
 import socket
 import threading
 from contextlib import suppress
@@ -13,13 +12,12 @@ from celery import Celery
 from celery.worker import WorkController, state
 
 from batchmill.dispatch import TICKET_TASK, Broker, queue_name
-from batchmill.errors import BrokerError, DatabaseError
+from batchmill.errors import BrokerError, DatabaseUnavailableError
 from batchmill.settings import load_settings
-from batchmill_worker.feed import Claim, Feed
+from batchmill_worker.feed import Feed
+from batchmill_worker.holdings import Claim
 
-logger = logging.getLogger(__name__)
-
-_STOP_SECONDS = 3
+_STOP_SECONDS = 1.5
 
 
 class TicketDesk:
@@ -34,6 +32,7 @@ class TicketDesk:
         self._waiting = threading.Lock()
         self._counting = threading.Lock()
         self._feeding = 0
+        self._failure: Exception | None = None
         self.claimed = threading.Event()
         """Set whenever a task has claimed jobs, and so no longer waits."""
         app, queue = broker.app, queue_name(feed.worker.model)
@@ -52,7 +51,7 @@ class TicketDesk:
             queues=[queue],
             # The solo pool answers no ping during a task, and CUDA does not survive a fork.
             pool_cls="threads",
-            concurrency=feed.capacity + 2,
+            concurrency=2 * feed.holdings.capacity + 2,
             without_mingle=True,
             without_gossip=True,
         )
@@ -74,6 +73,8 @@ class TicketDesk:
         return self._waiting.locked()
 
     def check(self) -> None:
+        if self._failure:
+            raise self._failure
         if not self._thread.is_alive():
             raise BrokerError("the Celery worker has stopped; the log above says why")
 
@@ -93,9 +94,12 @@ class TicketDesk:
         if not self._waiting.acquire(blocking=False):
             return Claim(0)
         try:
-            return self._feed.claim() if self._feed.wait_for_room() else Claim(0)
-        except DatabaseError as error:
-            logger.warning("%s; no jobs were claimed", error)
+            return self._feed.claim() if self._feed.holdings.wait_for_room() else Claim(0)
+        except DatabaseUnavailableError as error:
+            self._feed.outage.back_off(error)
+            return Claim(0)
+        except Exception as error:
+            self._failure = error
             return Claim(0)
         finally:
             self._waiting.release()

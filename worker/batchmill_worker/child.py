@@ -15,7 +15,7 @@ from multiprocessing import Pipe
 
 from batchmill.errors import ModelError
 from batchmill.request import Assignment
-from batchmill_worker.executor.protocol import Ready, Refused, Report, Setup
+from batchmill_worker.executor.protocol import Ready, Refused, Report, Setup, Withdrawal
 
 # -P keeps the current folder, with whatever modules it holds, off the import path.
 _COMMAND = [sys.executable, "-P", "-m", "batchmill_worker.executor"]
@@ -28,6 +28,7 @@ class ExecutorDiedError(Exception):
 class Child:
     def __init__(self, setup: Setup) -> None:
         self._setup = setup
+        pin = {"CUDA_VISIBLE_DEVICES": ",".join(setup.gpus)} if setup.gpus else {}
         self._pipe, far_end = Pipe()
         with far_end:
             self._process = subprocess.Popen(
@@ -37,7 +38,7 @@ class Child:
                 stdout=subprocess.PIPE,
                 stderr=subprocess.STDOUT,
                 # Left to itself, ggml starts a debugger when it aborts.
-                env={"GGML_NO_BACKTRACE": "1", **os.environ},
+                env={"GGML_NO_BACKTRACE": "1", **os.environ, **pin},
                 # Ctrl-C is the worker's to handle.
                 start_new_session=True,
             )
@@ -47,20 +48,19 @@ class Child:
 
     def wait_until_ready(self) -> Ready:
         self._send(self._setup)
-        try:
-            answer = self._receive()
-        except ExecutorDiedError as error:
-            answer = Refused(f"while loading it, {error}")
+        answer = self._receive()
         if isinstance(answer, Refused):
             raise ModelError(f"{self._setup.model_path}: {answer.reason}")
         assert isinstance(answer, Ready)
         return answer
 
-    def send(self, assignments: list[Assignment]) -> None:
+    def send(self, message: list[Assignment] | Withdrawal) -> None:
         """A dead executor is noticed by `receive`."""
-        self._send(assignments)
+        self._send(message)
 
-    def receive(self) -> Report:
+    def receive(self, timeout: float) -> Report | None:
+        if not self._pipe.poll(timeout):
+            return None
         report = self._receive()
         assert isinstance(report, Report)
         return report

@@ -1,190 +1,194 @@
 """Move jobs from SQL into the executor, and their outcomes back. `run` and `worker` share this."""
 
 import logging
-import os
-import secrets
 import socket
 import threading
+import time
 from collections.abc import Callable
-from queue import SimpleQueue
 from typing import Self
 
-from batchmill.errors import DatabaseError
-from batchmill.result import Outcome
-from batchmill.store import claims, leases, outcomes
+from batchmill.errors import DatabaseUnavailableError
+from batchmill.request import AttemptKey
+from batchmill.store import claims, controls, leases, removal
+from batchmill.store.changes import Ended
 from batchmill.store.database import Database
-from batchmill.store.outcomes import Ended
+from batchmill_worker import liveness
+from batchmill_worker.activity import Activity
+from batchmill_worker.holdings import Claim, Holdings
+from batchmill_worker.outage import Outage
+from batchmill_worker.recorder import Recorder
+from batchmill_worker.startup import Post
 from batchmill_worker.supervisor import Supervisor
 
 logger = logging.getLogger(__name__)
 
-_RETRY_SECONDS = 1.0
-_RENEWALS_PER_LEASE = 4
-
-
-class Claim:
-    """The jobs of one claim, for whoever waits until they have all left the worker."""
-
-    def __init__(self, size: int) -> None:
-        self.size = self._left = size
-        self._gone = threading.Event()
-
-    def count_down(self) -> None:
-        self._left -= 1
-        if not self._left:
-            self._gone.set()
-
-    def wait(self) -> None:
-        if self.size:
-            self._gone.wait()
+# A cancel, a deadline or an urgent job is noticed within this.
+_CHECK_IN_SECONDS = 0.4
+_SHARING_SECONDS = 10
+# A worker that is told to stop has ten seconds in all.
+_WITHDRAW_SECONDS, _FAREWELL_SECONDS = 4.5, 2.5
 
 
 class Feed:
-    """Three threads stand behind it: one takes reports, one commits them, one renews the lease."""
-
     def __init__(
         self,
-        database: Database,
+        post: Post,
         executor: Supervisor,
         *,
-        model: str,
-        fingerprint: str,
-        lease_seconds: float,
         batch_id: str | None = None,
         on_ended: Callable[[list[Ended]], None] = lambda _: None,
     ) -> None:
-        self._database = database
-        self._executor = executor
-        self._on_ended = on_ended
-        host = socket.gethostname()
+        self.executor = executor
+        self.holdings = Holdings(executor.ready.sizes.parallel)
+        self.activity = Activity()
+        self.outage = Outage()
         self.worker = leases.Worker(
-            id=f"{host}-{os.getpid()}-{secrets.token_hex(3)}",
-            model=model,
-            model_fingerprint=fingerprint,
-            host=host,
-            device=executor.ready.device,
-            lease_seconds=lease_seconds,
+            id=liveness.new_worker_id(),
+            model=post.alias,
+            model_fingerprint=post.model.fingerprint,
+            host=socket.gethostname(),
+            device=post.device(executor.ready),
+            lease_seconds=post.settings.lease_seconds,
             batch_id=batch_id,
+            process=liveness.this_process(),
+            capacity=self.holdings.capacity,
+            kv_size=executor.ready.sizes.kv_cache,
         )
-        # Claiming a little ahead hides the trip to SQL, and lets jobs be claimed in groups.
-        ahead = executor.ready.sizes.parallel // 2 + 1
-        self.capacity = executor.ready.sizes.parallel + ahead
-        self._least_share = (ahead + 1) // 2
-        self.generated_tokens = 0
-        self._held: dict[tuple[str, int], Claim] = {}
-        self._changed = threading.Condition()
-        # A renewal must not come between a claim and its entry in `_held`.
+        self.database = Database(post.settings.database_url, session_name=self.worker.id)
+        self._recorder = Recorder(
+            self.database, self.holdings, self.activity, self.outage, on_ended
+        )
+        # A renewal must not come between a claim and its entry in the holdings.
         self._claiming = threading.Lock()
-        self._closing = threading.Event()
+        self._stopped = threading.Event()
         self._failure: Exception | None = None
-        self._finished: SimpleQueue[list[Outcome] | None] = SimpleQueue()
-        self._threads = [
-            threading.Thread(target=self._guard, args=(work,), daemon=True)
-            for work in (self._take_reports, self._commit_outcomes, self._keep_lease)
-        ]
+        self._next_sharing = 0.0
 
     def __enter__(self) -> Self:
-        leases.renew(self._database, self.worker, ())
-        for thread in self._threads:
-            thread.start()
+        self._look_after_the_queue()
+        self._check_in()
+        self.spawn(lambda: self._recorder.collect(self.executor))
+        self._committer = self.spawn(self._recorder.commit)
+        # Apart, so that neither a blocked renewal nor a long sweep holds up a revocation.
+        for chore in (self._check_in, self._look_after_the_queue, self._sweep):
+            self.spawn(lambda chore=chore: self._repeat(chore))  # type: ignore[misc]
         return self
 
     def __exit__(self, *_: object) -> None:
-        """Store what has ended, and hand the rest back."""
-        self._closing.set()
-        self._executor.close()
-        for thread in self._threads:
-            thread.join()
-        with self._claiming:
-            self._let_go(list(self._held))
-            leases.give_up(self._database, self.worker)
+        """Checkpoint and hand back every job, in bounded time even if a process or server hangs."""
+        self.begin_leaving()
+        self.holdings.wait_until_empty(0 if self._failure else _WITHDRAW_SECONDS)
+        self._stopped.set()
+        self.executor.close()
+        farewell = self.spawn(self._hand_back_the_rest)
+        farewell.join(_FAREWELL_SECONDS)
+        if farewell.is_alive():
+            logger.warning("the database is not answering; other workers will recover the jobs")
+        self.holdings.let_go(self.holdings.keys())
 
-    @property
-    def has_room(self) -> bool:
-        return self.capacity - len(self._held) >= self._least_share
+    def begin_leaving(self) -> None:
+        self.holdings.close()
+        self.spawn(self._withdraw_all)
+
+    def spawn(self, work: Callable[[], None]) -> threading.Thread:
+        """Run `work` in a thread. What it raises comes out of `check`."""
+
+        def guarded() -> None:
+            try:
+                work()
+            except Exception as error:
+                self._failure = self._failure or error
+
+        thread = threading.Thread(target=guarded, daemon=True)
+        thread.start()
+        return thread
 
     def check(self) -> None:
-        """Raise what stopped one of the threads."""
         if self._failure:
             raise self._failure
 
-    def wait_for_room(self, timeout: float | None = None) -> bool:
-        """False on a timeout, and once the feed is closing."""
-        with self._changed:
-            self._changed.wait_for(lambda: self.has_room or self._closing.is_set(), timeout)
-        return self.has_room and not self._closing.is_set()
-
-    def wait_for_change(self, timeout: float) -> None:
-        with self._changed:
-            self._changed.wait(timeout)
-
     def sees_work(self) -> bool:
-        return claims.any_claimable(self._database, self.worker)
+        return claims.top_priority(self.database, self.worker) is not None
 
     def claim(self) -> Claim:
         """Claim as many jobs as there is room for, and feed them in."""
         with self._claiming:
-            room = 0 if self._closing.is_set() else self.capacity - len(self._held)
-            assignments = claims.claim(self._database, self.worker, room) if room else []
-            claim = Claim(len(assignments))
-            self._held.update({(job.job_id, job.attempt): claim for job in assignments})
-        if assignments:
-            self._executor.submit(assignments)
+            room, held = self.holdings.room(), len(self.holdings)
+            if not room.count:
+                return Claim(0)
+            jobs = claims.claim(
+                self.database, self.worker, room.count, held=held, priority=room.priority
+            )
+            claim = self.holdings.add(jobs)
+            self.executor.submit(jobs)
+        self._withdraw(self.holdings.dismiss_all_but(self.holdings.capacity), "to make room")
         return claim
 
-    def _guard(self, work: Callable[[], None]) -> None:
-        try:
-            work()
-        except Exception as error:
-            self._failure = self._failure or error
+    def _withdraw(self, keys: list[AttemptKey], why: str) -> None:
+        if keys:
+            self.executor.withdraw(keys)
+            if self.worker.batch_id is None:
+                logger.info("letting go %s: %s", why, " ".join(job_id for job_id, _ in keys))
 
-    def _take_reports(self) -> None:
-        try:
-            while report := self._executor.receive():
-                self.generated_tokens += report.generated_tokens
-                if report.outcomes:
-                    self._finished.put(report.outcomes)
-        finally:
-            self._finished.put(None)
+    def _withdraw_all(self) -> None:
+        with self._claiming:
+            self._withdraw(self.holdings.dismiss_all_but(0), "to stop")
 
-    def _commit_outcomes(self) -> None:
-        """Whatever ends during one commit goes into the next, together."""
-        while True:
-            reports = [self._finished.get()]
-            while not self._finished.empty():
-                reports.append(self._finished.get())
-            if group := [outcome for report in reports for outcome in report or ()]:
-                ended = self._record(group)
-                self._let_go([(outcome.job_id, outcome.attempt) for outcome in group])
-                self._on_ended(ended)
-            if reports[-1] is None:
-                return
+    def _hand_back_the_rest(self) -> None:
+        self._committer.join()
+        with self._claiming:
+            leases.give_up(self.database, self.worker)
+        self.database.close()
 
-    def _record(self, group: list[Outcome]) -> list[Ended]:
-        while True:
+    def _repeat(self, chore: Callable[[], None]) -> None:
+        while not self._stopped.wait(min(_CHECK_IN_SECONDS, self.worker.lease_seconds / 4)):
             try:
-                return outcomes.record(self._database, group)
-            except DatabaseError as error:
-                if self._closing.is_set():
-                    raise
-                logger.warning("%s; holding %d results", error, len(group))
-                self._closing.wait(_RETRY_SECONDS)
+                chore()
+            except DatabaseUnavailableError as error:
+                self.outage.back_off(error)
 
-    def _let_go(self, keys: list[tuple[str, int]]) -> None:
-        with self._changed:
-            for key in keys:
-                self._held.pop(key).count_down()
-            self._changed.notify_all()
-
-    def _keep_lease(self) -> None:
-        while True:
-            try:
-                with self._claiming:
-                    known = [job_id for job_id, _ in list(self._held)]
-                    leases.renew(self._database, self.worker, known)
-                if requeued := leases.revoke_expired(self._database):
-                    logger.warning("requeued %d jobs of workers that fell silent", requeued)
-            except DatabaseError as error:
-                logger.warning("%s; the lease was not renewed", error)
-            if self._closing.wait(self.worker.lease_seconds / _RENEWALS_PER_LEASE):
+    def _check_in(self) -> None:
+        """Renew the lease, and learn what has been cancelled, taken away or made urgent."""
+        figures = {
+            "tokens_per_second": self.activity.sample_rate(),
+            "kv_used": self.activity.kv_used,
+        }
+        with self._claiming:
+            if self._stopped.is_set():
                 return
+            known = self.holdings.keys()
+            going_on = leases.renew(self.database, self.worker, known, **figures)
+        self._withdraw(self.holdings.dismiss(known - going_on), "of jobs stopped or taken away")
+        waiting = claims.top_priority(self.database, self.worker)
+        self.holdings.note_waiting(waiting)
+        if waiting is None and len(self.holdings) > 1 and time.monotonic() >= self._next_sharing:
+            self._share_with_idle_workers()
+
+    def _share_with_idle_workers(self) -> None:
+        """To move a started job costs a prefill, so only a worker that has just joined gets any."""
+        peers = claims.peers(self.database, self.worker)
+        idle = [
+            peer for peer in peers if not peer.held and peer.same_weights and not peer.is_silent
+        ]
+        if not idle:
+            return
+        busy = [peer for peer in peers if peer.held]
+        total = len(self.holdings) + sum(peer.held for peer in busy)
+        capacity = self.holdings.capacity + sum(peer.capacity for peer in idle + busy)
+        keep = -(-total * self.holdings.capacity // capacity)
+        if not any(peer.is_new for peer in idle):
+            keep = max(keep, self.holdings.parallel)
+        if surplus := self.holdings.dismiss_all_but(keep):
+            self._next_sharing = time.monotonic() + _SHARING_SECONDS
+            self._withdraw(surplus, "for an idle worker")
+
+    def _look_after_the_queue(self) -> None:
+        # After an outage every lease has run out, and its worker deserves the time to renew it.
+        if self.outage.seconds_since > self.worker.lease_seconds and (
+            lost := leases.revoke(self.database, liveness.is_dead)
+        ):
+            logger.warning("recovered from workers that are gone: %s", " ".join(lost))
+
+    def _sweep(self) -> None:
+        controls.expire_overdue(self.database)
+        removal.sweep(self.database)

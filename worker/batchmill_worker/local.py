@@ -2,28 +2,50 @@
 
 import time
 from collections.abc import Callable
+from contextlib import ExitStack
+from functools import partial
 
+from batchmill.errors import DatabaseUnavailableError
 from batchmill.result import BatchStatus
 from batchmill.store import progress
-from batchmill.store.database import Database
 from batchmill_worker.feed import Feed
 
 _WATCH_SECONDS = 0.25
 
 
 def work_until_done(
-    database: Database, batch_id: str, feed: Feed, watch: Callable[[BatchStatus, int], None]
+    batch_id: str, feeds: list[Feed], watch: Callable[[BatchStatus, int], None]
 ) -> None:
     """`watch` is given the batch's status and the tokens generated so far, now and then."""
-    while True:
-        status = progress.of_batch(database, batch_id)
-        watch(status, feed.generated_tokens)
-        if status.done:
-            return
-        next_watch = time.monotonic() + _WATCH_SECONDS
-        while (left := next_watch - time.monotonic()) > 0:
-            feed.check()
-            if feed.wait_for_room(left) and not (status.queued and feed.claim().size):
-                # The last jobs are running, here or elsewhere.
-                feed.wait_for_change(left)
-                break
+    with ExitStack() as stack:
+        for feed in feeds:
+            stack.enter_context(feed)
+        for feed in feeds:
+            stack.callback(feed.begin_leaving)
+            feed.spawn(partial(_keep_claiming, feed))
+        while not _is_done(batch_id, feeds, watch):
+            for feed in feeds:
+                feed.check()
+            if len(feeds[0].holdings):
+                feeds[0].holdings.wait_until_empty(_WATCH_SECONDS)
+            else:
+                time.sleep(_WATCH_SECONDS / 5)
+
+
+def _is_done(batch_id: str, feeds: list[Feed], watch: Callable[[BatchStatus, int], None]) -> bool:
+    try:
+        status = progress.of_batch(feeds[0].database, batch_id)
+    except DatabaseUnavailableError as error:
+        feeds[0].outage.back_off(error)
+        return False
+    watch(status, sum(feed.activity.generated_tokens for feed in feeds))
+    return status.done
+
+
+def _keep_claiming(feed: Feed) -> None:
+    while feed.holdings.wait_for_room():
+        try:
+            if not (feed.sees_work() and feed.claim().size):
+                time.sleep(_WATCH_SECONDS)
+        except DatabaseUnavailableError as error:
+            feed.outage.back_off(error)

@@ -2,62 +2,89 @@
 
 import logging
 import time
-from contextlib import ExitStack, closing, suppress
+from contextlib import closing, suppress
+from dataclasses import dataclass
 
 from batchmill.dispatch import Broker
-from batchmill.errors import BrokerError, DatabaseError
+from batchmill.errors import BrokerError, DatabaseUnavailableError
 from batchmill.settings import Settings
+from batchmill.store import claims
+from batchmill.store.changes import Ended
 from batchmill.store.database import Database
-from batchmill.store.outcomes import Ended
 from batchmill_worker.celery_app import TicketDesk
-from batchmill_worker.executor.protocol import Options
 from batchmill_worker.feed import Feed
-from batchmill_worker.models import resolve_model
-from batchmill_worker.startup import start_executor
+from batchmill_worker.metrics import serve_metrics
+from batchmill_worker.outage import Outage
+from batchmill_worker.startup import Post, start_executor
 
 logger = logging.getLogger(__name__)
 
 _POLL_SECONDS = 0.5
-_BACK_OFF_SECONDS = 2
+# Long enough for a busy worker to notice this one and share its jobs, or to fall silent.
+_IDLE_SECONDS = 3
 
 
-def serve(settings: Settings, model: str, alias: str, options: Options) -> None:
-    """Runs until `KeyboardInterrupt`, then hands back the jobs that have not ended."""
-    with ExitStack() as stack:
-        database = stack.enter_context(closing(Database(settings.database_url)))
-        broker = stack.enter_context(closing(Broker(settings.broker_url)))
+@dataclass(frozen=True, slots=True)
+class Service:
+    exit_when_idle: bool = False
+    metrics_host: str = "127.0.0.1"
+    metrics_port: int | None = None
+
+
+def check_servers(settings: Settings) -> None:
+    """Before a model is downloaded or loaded, which may take minutes."""
+    with closing(Database(settings.database_url)) as database:
         database.check()
+    with closing(Broker(settings.broker_url)) as broker:
         broker.check()
-        model_file = resolve_model(model)
 
-        def announce(ended: list[Ended]) -> None:
-            # Clients that hear nothing find their results at the next poll.
-            with suppress(BrokerError):
-                broker.announce({topic for job in ended for topic in job if topic})
 
-        feed = Feed(
-            database,
-            stack.enter_context(start_executor(model_file, alias, options)),
-            model=alias,
-            fingerprint=model_file.fingerprint,
-            lease_seconds=settings.lease_seconds,
-            on_ended=announce,
-        )
+def serve(post: Post, service: Service) -> None:
+    """Runs until `KeyboardInterrupt`, then checkpoints its jobs and hands them back."""
+    with closing(Broker(post.settings.broker_url)) as broker, start_executor(post) as executor:
+        feed = Feed(post, executor, on_ended=lambda ended: _announce(broker, ended))
+        if service.metrics_port:
+            serve_metrics(feed, service.metrics_host, service.metrics_port)
         with TicketDesk(broker, feed) as desk, feed:
             logger.info("worker %s is ready", feed.worker.id)
-            while True:
-                _keep_a_ticket_out(broker, feed, desk)
+            _keep_a_ticket_out(broker, feed, desk, service.exit_when_idle)
+            logger.info("nothing is waiting; exiting")
 
 
-def _keep_a_ticket_out(broker: Broker, feed: Feed, desk: TicketDesk) -> None:
+def _announce(broker: Broker, ended: list[Ended]) -> None:
+    # An error's message may quote the prompt, so only its code is logged.
+    logger.info(", ".join(f"{j.job_id} {j.error.code if j.error else j.status}" for j in ended))
+    # Clients that hear nothing find their results at the next poll.
+    with suppress(BrokerError):
+        broker.announce({topic for job in ended for topic in (job.job_id, job.batch_id) if topic})
+
+
+def _keep_a_ticket_out(broker: Broker, feed: Feed, desk: TicketDesk, until_idle: bool) -> None:
     """This one rule continues a batch, and mends an emptied Redis and a dead worker alike."""
-    feed.check()
-    desk.check()
-    desk.claimed.clear()
-    try:
-        if not desk.has_ticket and feed.sees_work():
-            broker.issue_ticket(feed.worker.model)
-    except (BrokerError, DatabaseError) as error:
-        logger.warning("%s; trying again", error)
-        time.sleep(_BACK_OFF_SECONDS)
-    desk.claimed.wait(_POLL_SECONDS)
+    redis_outage = Outage()
+    busy_at = time.monotonic()
+    while not until_idle or time.monotonic() - busy_at < _IDLE_SECONDS:
+        feed.check()
+        desk.check()
+        desk.claimed.clear()
+        idle = False
+        try:
+            if not desk.has_ticket and feed.sees_work():
+                broker.issue_ticket(feed.worker.model)
+            elif until_idle:
+                idle = _nothing_is_coming(feed)
+        except BrokerError as error:
+            redis_outage.back_off(error)
+        except DatabaseUnavailableError as error:
+            feed.outage.back_off(error)
+        if desk.claimed.wait(_POLL_SECONDS) or not idle:
+            busy_at = time.monotonic()
+
+
+def _nothing_is_coming(feed: Feed) -> bool:
+    """The jobs of a worker that has fallen silent will soon need another."""
+    if len(feed.holdings):
+        return False
+    return not any(
+        peer.held and peer.is_silent for peer in claims.peers(feed.database, feed.worker)
+    )

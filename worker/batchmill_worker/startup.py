@@ -1,21 +1,61 @@
-"""Start an executor for a model, and say once what it chose."""
+"""Decide where a model runs, start its executor, and say once what was chosen."""
 
 import logging
+from dataclasses import dataclass, replace
 
-from batchmill_worker.executor.protocol import Options, Setup
-from batchmill_worker.models import ModelFile
+from batchmill.settings import Settings
+from batchmill_worker import devices
+from batchmill_worker.executor.errors import CUDA_ADVICE
+from batchmill_worker.executor.machine import usable_cores
+from batchmill_worker.executor.protocol import Options, Ready, Setup
+from batchmill_worker.models import ModelFile, resolve_model
 from batchmill_worker.supervisor import Supervisor
 
 logger = logging.getLogger(__name__)
 
 
-def start_executor(model: ModelFile, alias: str, options: Options) -> Supervisor:
-    executor = Supervisor(Setup(model.path, options))
+@dataclass(frozen=True, slots=True)
+class Post:
+    """All that one worker needs to know."""
+
+    settings: Settings
+    model: ModelFile
+    alias: str
+    options: Options
+    gpus: list[devices.Gpu]
+    pinned: bool
+    """Whether the user chose `gpus`. If not, they are all that are visible."""
+
+    def device(self, ready: Ready) -> str:
+        if len(ready.gpu_names) != len(self.gpus):
+            return " + ".join(ready.gpu_names) or "CPU"
+        pairs = zip(self.gpus, ready.gpu_names, strict=True)
+        return " + ".join(f"GPU {gpu.number} ({name})" for gpu, name in pairs) or "CPU"
+
+
+def plan_posts(
+    settings: Settings, model: str, alias: str, options: Options, gpu: str | None
+) -> list[Post]:
+    """One post, or with `--gpu all` one for each device."""
+    found = devices.survey()
+    groups = [found.visible] if gpu is None else devices.select(gpu, found)
+    if len(groups) > 1 and not options.threads:
+        options = replace(options, threads=max(1, usable_cores() // len(groups)))
+    file = resolve_model(model)
+    return [Post(settings, file, alias, options, group, gpu is not None) for group in groups]
+
+
+def start_executor(post: Post) -> Supervisor:
+    pins = tuple(gpu.pin for gpu in post.gpus if post.pinned)
+    setup = Setup(post.model.path, post.options, post.settings.checkpoint_seconds, pins)
+    executor = Supervisor(setup, post.settings.hang_seconds)
     ready, sizes = executor.ready, executor.ready.sizes
     logger.info(
-        f"{alias} on {ready.device}: {sizes.parallel} jobs at a time, context {sizes.context:,}, "
-        f"KV cache {sizes.kv_cache:,} tokens, {sizes.threads} threads"
+        f"{post.alias} on {post.device(ready)}: {sizes.parallel} jobs at a time, "
+        f"context {sizes.context:,}, KV cache {sizes.kv_cache:,} tokens, {sizes.threads} threads"
     )
+    if post.gpus and not ready.gpu_names:
+        logger.warning(f"this machine has a GPU that llama.cpp cannot use; {CUDA_ADVICE}")
     if sizes.context > ready.trained_context:
         logger.warning(
             f"--context exceeds the {ready.trained_context:,} tokens that the model was trained on"

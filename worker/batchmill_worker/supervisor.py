@@ -1,36 +1,35 @@
-"""Keep an executor running. When it dies, that costs the guilty job and no other."""
+"""Keep an executor running. When it dies or hangs, that costs the guilty job and no other."""
 
 import logging
 import threading
+from collections.abc import Iterable
 from typing import Self
 
-from batchmill.request import Assignment
+from batchmill.errors import ModelError
+from batchmill.request import Assignment, AttemptKey
 from batchmill.result import Failure, Outcome
 from batchmill_worker.child import Child, ExecutorDiedError
-from batchmill_worker.executor.protocol import Report, Setup
+from batchmill_worker.executor.protocol import Ready, Report, Setup, Withdrawal
+from batchmill_worker.quarantine import Quarantine
 
 logger = logging.getLogger(__name__)
 
-# A job fails once the executor has died this often with that job alone in it.
-RETRY_BUDGET = 2
-
-_Jobs = dict[tuple[str, int], Assignment]
+_POLL_SECONDS = 0.25
+_RESTART_TRIES = 3
 
 
 class Supervisor:
-    """After a death, the jobs in flight run again in halves, until the guilty one is alone."""
-
-    def __init__(self, setup: Setup) -> None:
+    def __init__(self, setup: Setup, hang_seconds: float) -> None:
         self._setup = setup
+        self._hang_seconds = hang_seconds
         self._lock = threading.Lock()
         self._closed = False
-        self._in_flight: _Jobs = {}
-        # Groups that wait for the executor to be empty. New jobs join the last.
-        self._backlog: list[_Jobs] = []
-        self._strikes = 0
+        self._jobs = Quarantine()
+        self._leaving: set[AttemptKey] = set()
+        self.restarts = 0
         self._child = Child(setup)
         try:
-            self.ready = self._child.wait_until_ready()
+            self.ready = self._wait_until_ready(tries=1)
         except BaseException:
             self.close()
             raise
@@ -42,52 +41,85 @@ class Supervisor:
         self.close()
 
     def submit(self, assignments: list[Assignment]) -> None:
-        jobs = {(job.job_id, job.attempt): job for job in assignments}
         with self._lock:
-            if self._backlog:
-                self._backlog[-1].update(jobs)
-            else:
-                self._send(jobs)
+            self._send(self._jobs.add(assignments))
+
+    def withdraw(self, keys: Iterable[AttemptKey]) -> None:
+        """Each of these jobs will be reported as withdrawn, unless it ends first."""
+        with self._lock:
+            held = [key for key in keys if self._jobs.holds(key)]
+            self._leaving.update(held)
+            if sent := [key for key in held if key in self._jobs.in_flight]:
+                self._child.send(Withdrawal(sent))
 
     def receive(self) -> Report | None:
         """The next report, or `None` once closed. For one thread only."""
         try:
-            report = self._child.receive()
+            report = self._next_report()
         except ExecutorDiedError as death:
-            if (failed := self._restart(death)) is None:
+            if (outcomes := self._restart(death)) is None:
                 return None
-            report = Report(failed, 0)
+            report = Report(outcomes)
         with self._lock:
-            for outcome in report.outcomes:
-                self._in_flight.pop((outcome.job_id, outcome.attempt), None)
-                self._strikes = 0
-            if self._backlog and not self._in_flight:
-                self._send(self._backlog.pop(0))
+            self._leaving.difference_update(report.departures())
+            report.withdrawn += self._leaving - self._jobs.in_flight
+            self._leaving &= self._jobs.in_flight
+            self._send(self._jobs.note(report))
         return report
 
     def close(self) -> None:
-        with self._lock:
-            self._closed = True
+        # Not under the lock, which a send to a frozen executor may hold.
+        self._closed = True
         self._child.kill()
 
-    def _send(self, jobs: _Jobs) -> None:
-        self._in_flight.update(jobs)
-        self._child.send(list(jobs.values()))
+    def _send(self, assignments: list[Assignment]) -> None:
+        if assignments:
+            self._child.send(assignments)
+
+    def _next_report(self) -> Report:
+        # Polls are counted, and not the clock: a machine that was suspended has not hung.
+        silence = 0.0
+        while (report := self._child.receive(_POLL_SECONDS)) is None:
+            if self._leaving - self._jobs.in_flight:
+                return Report()
+            silence = silence + _POLL_SECONDS if self._jobs.in_flight else 0
+            if silence >= self._hang_seconds:
+                self._child.kill()
+                raise ExecutorDiedError(f"the executor hung for {self._hang_seconds:g} s")
+        return report
 
     def _restart(self, death: ExecutorDiedError) -> list[Outcome] | None:
         with self._lock:
             if self._closed:
                 return None
-            suspects, self._in_flight = list(self._in_flight.items()), {}
-            logger.warning("%s, with %d jobs in flight; restarting it", death, len(suspects))
-            self._strikes = self._strikes + 1 if len(suspects) == 1 else 0
-            failed = []
-            if self._strikes == RETRY_BUDGET:
-                failure = Failure(code="executor_crashed", message=f"on this job alone, {death}")
-                failed = [Outcome(*suspects.pop()[0], error=failure)]
-            half = len(suspects) // 2
-            groups = [dict(group) for group in (suspects[:half], suspects[half:]) if group]
-            self._backlog = groups + (self._backlog or [{}])
+            job_ids = " ".join(sorted(job_id for job_id, _ in self._jobs.in_flight))
+            logger.warning("%s; restarting it. In flight: %s", death, job_ids or "none")
+            guilty = self._jobs.after_death()
             self._child = Child(self._setup)
-        self._child.wait_until_ready()
-        return failed
+        self.restarts += 1
+        try:
+            self._wait_until_ready(_RESTART_TRIES)
+        except ModelError:
+            if self._closed:
+                return None
+            raise
+        failure = Failure(code="executor_crashed", message=f"on this job alone, {death}")
+        return [Outcome(*guilty, error=failure)] if guilty else []
+
+    def _wait_until_ready(self, tries: int) -> Ready:
+        while True:
+            if self._closed:
+                self._child.kill()
+            try:
+                ready = self._child.wait_until_ready()
+            except ExecutorDiedError as death:
+                tries -= 1
+                if not tries or self._closed:
+                    raise ModelError(
+                        f"{self._setup.model_path}: while loading it, {death}"
+                    ) from None
+                self._child = Child(self._setup)
+            else:
+                # Free memory may differ at a restart, but jobs must keep the limits they had.
+                self._setup = self._setup.pinned_to(ready.sizes)
+                return ready

@@ -4,13 +4,15 @@ import signal
 import sys
 from collections.abc import Iterator
 from contextlib import closing, contextmanager, suppress
+from datetime import datetime, timedelta
+from functools import partial
 from importlib.util import find_spec
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 import click
 
-from batchmill.cli import options
+from batchmill.cli import operations, options
 from batchmill.cli.options import Values
 from batchmill.cli.terminal import counted, say, start_logging
 from batchmill.errors import BatchmillError, InputError
@@ -52,6 +54,7 @@ def cli() -> None:
 @options.alias
 @options.raw
 @options.request_defaults
+@options.gpu
 @options.executor_options
 @options.run_settings
 def run(
@@ -63,6 +66,7 @@ def run(
     alias: str | None,
     raw: bool,
     defaults: Values,
+    gpu: str | None,
     executor: Values,
     given: Values,
 ) -> None:
@@ -74,12 +78,15 @@ def run(
     from batchmill.cli.run import run_file
     from batchmill.formats.export import Export
     from batchmill.settings import load_settings
+    from batchmill_worker.executor.protocol import Options
+    from batchmill_worker.startup import plan_posts
 
-    source = _input_file(file, _alias(model, alias), defaults, raw)
-    lease_seconds = load_settings(**given).lease_seconds
+    alias = _alias(model, alias)
+    source = _input_file(file, alias, defaults, raw)
+    plan = partial(plan_posts, load_settings(**given), model, alias, Options(**executor), gpu)
     with _database(given) as database:
         export = Export(output, file_format, keep=[file, Path(database.location)])
-        succeeded = run_file(database, source, model, name, executor, lease_seconds, export)
+        succeeded = run_file(database, source, plan, name, export)
     sys.exit(0 if succeeded else 1)
 
 
@@ -88,6 +95,7 @@ def run(
 @click.option("--model", help="The workers' name for the model. [default: as the file says]")
 @options.name
 @click.option("--priority", type=int, default=0, help="Higher runs first. [default: 0]")
+@options.deadline
 @options.raw
 @options.request_defaults
 @options.producer_settings
@@ -96,6 +104,7 @@ def submit(
     model: str | None,
     name: str | None,
     priority: int,
+    deadline: datetime | timedelta | None,
     raw: bool,
     defaults: Values,
     given: Values,
@@ -103,28 +112,42 @@ def submit(
     """Store a file as a batch for the workers, and print its id."""
     from batchmill.client import Client
     from batchmill.store.spool import Spool
+    from batchmill.store.submissions import Terms
 
+    terms = Terms(priority, deadline)
     source = _input_file(file, None if model is None else _alias(model), defaults, raw)
     with Client(**given) as client, Spool() as spool:
         source.read(spool.add)
-        click.echo(client._submit_spool(spool, name, priority).id)
+        click.echo(client._submit_spool(spool, name, terms).id)
 
 
 @cli.command()
 @options.model
 @options.alias
+@options.gpu
 @options.executor_options
+@options.service_options
 @options.worker_settings
-def worker(model: str, alias: str | None, executor: Values, given: Values) -> None:
+def worker(
+    model: str, alias: str | None, gpu: str | None, executor: Values, service: Values, given: Values
+) -> None:
     """Serve one model's jobs until Ctrl-C or SIGTERM."""
     _require_worker_extra("worker")
     from batchmill.settings import load_settings
     from batchmill_worker.executor.protocol import Options
-    from batchmill_worker.service import serve
+    from batchmill_worker.rack import serve_all
+    from batchmill_worker.service import Service, check_servers, serve
+    from batchmill_worker.startup import plan_posts
 
     start_logging(timestamps=True)
+    settings = load_settings(**given)
     with suppress(KeyboardInterrupt):
-        serve(load_settings(**given), model, _alias(model, alias), Options(**executor))
+        check_servers(settings)
+        posts = plan_posts(settings, model, _alias(model, alias), Options(**executor), gpu)
+        if gpu == "all":
+            serve_all(posts, Service(**service))
+        else:
+            serve(posts[0], Service(**service))
 
 
 @cli.command()
@@ -134,9 +157,10 @@ def worker(model: str, alias: str | None, executor: Values, given: Values) -> No
 def status(batch: str | None, as_json: bool, given: Values) -> None:
     """Show one batch, or the recent batches and the workers."""
     from batchmill.cli.status import show_batch, show_overview
-    from batchmill.store import progress
+    from batchmill.store import controls, progress
 
     with _database(given) as database:
+        controls.expire_overdue(database)
         if batch is None:
             show_overview(progress.overview(database), as_json)
         else:
@@ -172,6 +196,10 @@ def count(file: Path, model: str, raw: bool) -> None:
     from batchmill.cli.count import count_file
 
     sys.exit(0 if count_file(_input_file(file, _alias(model), {}, raw), model) else 1)
+
+
+for control in (operations.wait, operations.cancel, operations.retry, operations.delete):
+    cli.add_command(control)
 
 
 @cli.group()
@@ -210,7 +238,7 @@ def _alias(model: str, alias: str | None = None) -> str:
 
 
 def _require_worker_extra(command: str) -> None:
-    if not all(map(find_spec, ["llama_cpp", "gguf", "huggingface_hub", "psutil"])):
+    if not all(map(find_spec, ["llama_cpp", "gguf", "huggingface_hub", "psutil", "pynvml"])):
         raise InputError(
             f"`batchmill {command}` needs the worker extra; in a checkout, "
             "install it with: pip install '.[worker]'"

@@ -1,6 +1,8 @@
 """Options that several commands share. Each group reaches its command as one dict."""
 
+import re
 from collections.abc import Callable
+from datetime import datetime, timedelta
 from functools import wraps
 from pathlib import Path
 from typing import Any
@@ -88,15 +90,58 @@ executor_options = _group(
 
 _DATABASE = {"metavar": "URL", "help": "[default: BATCHMILL_DATABASE_URL, else ./batchmill.db]"}
 _BROKER = {"metavar": "URL", "help": "[default: BATCHMILL_BROKER_URL, else Redis on localhost]"}
-_LEASE = {"type": float, "help": "[default: BATCHMILL_LEASE_SECONDS, else 30]"}
+_SECONDS = {
+    f"{name}_seconds": {"type": float, "help": f"{meaning} [default: {default}]"}
+    for name, meaning, default in (
+        ("lease", "How long a silent worker keeps its jobs.", 30),
+        ("checkpoint", "How often running jobs are saved.", 2),
+        ("hang", "How long a silent executor lives.", 300),
+    )
+}
 
 reader_settings = _group("given", _options(database_url=_DATABASE))
 producer_settings = _group("given", _options(database_url=_DATABASE, broker_url=_BROKER))
-run_settings = _group("given", _options(database_url=_DATABASE, lease_seconds=_LEASE))
-worker_settings = _group(
-    "given", _options(database_url=_DATABASE, broker_url=_BROKER, lease_seconds=_LEASE)
+run_settings = _group("given", _options(database_url=_DATABASE, **_SECONDS))
+worker_settings = _group("given", _options(database_url=_DATABASE, broker_url=_BROKER, **_SECONDS))
+
+service_options = _group(
+    "service",
+    _options(
+        exit_when_idle={"is_flag": True, "help": "Exit once no job is waiting."},
+        metrics_port={
+            "type": click.IntRange(1, 65_000),
+            "metavar": "PORT",
+            "help": "Serve Prometheus metrics. [default: off]",
+        },
+        metrics_host={"metavar": "HOST", "help": "Where to serve them. [default: 127.0.0.1]"},
+    ),
 )
 
+
+def _deadline(_context: object, _option: object, text: str | None) -> datetime | timedelta | None:
+    if text is None:
+        return None
+    if match := re.fullmatch(r"(\d{1,6}(?:\.\d+)?)([smhd])", text):
+        return timedelta(
+            seconds=float(match[1]) * {"s": 1, "m": 60, "h": 3600, "d": 86_400}[match[2]]
+        )
+    try:
+        return datetime.fromisoformat(text)
+    except ValueError:
+        raise click.BadParameter("give 90s, 30m, 12h, 2d or 2031-05-01T18:00Z") from None
+
+
+deadline = click.option(
+    "--deadline",
+    callback=_deadline,
+    metavar="WHEN",
+    help="Jobs that have not ended by then expire: 30m, 12h, 2d or an ISO time with its zone.",
+)
+gpu = click.option(
+    "--gpu",
+    metavar="0|0,1|all",
+    help="One GPU; one model split over several; or a copy on each. [default: split over all]",
+)
 file = click.argument("file", type=click.Path(path_type=Path, readable=False))
 model = click.option(
     "--model", required=True, help="A GGUF file, a Hugging Face repository or a model's folder."

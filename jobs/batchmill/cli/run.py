@@ -3,10 +3,10 @@
 import hashlib
 import json
 import sys
+from collections.abc import Callable
 from contextlib import ExitStack
 
 from batchmill.cli.meter import Meter
-from batchmill.cli.options import Values
 from batchmill.cli.status import describe
 from batchmill.cli.terminal import counted, say
 from batchmill.formats.batch_input import InputFile
@@ -17,42 +17,31 @@ from batchmill.store.spool import Spool
 from batchmill_worker.executor.protocol import Options
 from batchmill_worker.feed import Feed
 from batchmill_worker.local import work_until_done
-from batchmill_worker.models import resolve_model
-from batchmill_worker.startup import start_executor
+from batchmill_worker.startup import Post, start_executor
 
 
 def run_file(
     database: Database,
     source: InputFile,
-    model: str,
+    plan: Callable[[], list[Post]],
     name: str | None,
-    executor_values: Values,
-    lease_seconds: float,
     export: Export,
 ) -> bool:
-    """True when every job succeeded."""
-    alias, options = str(source.model), Options(**executor_values)
+    """True when every job succeeded. `plan` may download a model, so the file is read first."""
     speed = "nothing was left to do"
     with ExitStack() as stack:
         spool = stack.enter_context(Spool())
         source.read(spool.add)
         database.check()
-        model_file = resolve_model(model)
-        key = _key(spool, model_file.fingerprint, name, options)
+        posts = plan()
+        key = _key(spool, posts[0].model.fingerprint, name, posts[0].options)
         batch_id = submissions.find_existing(database, name, key)
         if batch_id is None or not progress.of_batch(database, batch_id).done:
             # The model is loaded first, so that a bad one leaves no batch behind.
-            executor = stack.enter_context(start_executor(model_file, alias, options))
+            executors = [stack.enter_context(start_executor(post)) for post in posts]
             batch_id = submissions.add_batch(database, spool, name=name, key=key)
-            feed = Feed(
-                database,
-                executor,
-                model=alias,
-                fingerprint=model_file.fingerprint,
-                lease_seconds=lease_seconds,
-                batch_id=batch_id,
-            )
-            speed = _work(database, batch_id, feed)
+            feeds = [Feed(*pair, batch_id=batch_id) for pair in zip(posts, executors, strict=True)]
+            speed = _work(database, batch_id, feeds)
     return _conclude(database, batch_id, speed, export)
 
 
@@ -62,7 +51,7 @@ def _key(spool: Spool, fingerprint: str, name: str | None, options: Options) -> 
     return "run:" + hashlib.sha256(json.dumps(parts).encode()).hexdigest()
 
 
-def _work(database: Database, batch_id: str, feed: Feed) -> str:
+def _work(database: Database, batch_id: str, feeds: list[Feed]) -> str:
     """Returns the speed, in words."""
     status = progress.of_batch(database, batch_id)
     left = status.queued + status.running
@@ -71,11 +60,11 @@ def _work(database: Database, batch_id: str, feed: Feed) -> str:
         + f" of {status.total:,}" * (left < status.total)
     )
     try:
-        with feed, Meter(status) as meter:
-            work_until_done(database, batch_id, feed, meter.show)
+        with Meter(status) as meter:
+            work_until_done(batch_id, feeds, meter.show)
             return meter.speed()
     except KeyboardInterrupt:
-        say("interrupted; what has ended is stored, and the same command does the rest")
+        say("interrupted; the work so far is stored, and the same command goes on from it")
         raise
 
 

@@ -11,6 +11,8 @@ from batchmill.formats.batch_output import json_line
 from batchmill.result import BatchStatus, Status
 from batchmill.store.progress import Overview
 
+_WORKER_HEADINGS = ("WORKER", "HOST", "DEVICE", "MODEL", "JOBS", "TOKENS/S", "KV", "SEEN")
+
 
 def describe(status: BatchStatus) -> list[tuple[str, str]]:
     """Labelled lines about one batch."""
@@ -45,12 +47,19 @@ def show_overview(overview: Overview, as_json: bool) -> None:
         (b.id, b.name or "-", ", ".join(b.models), f"{b.usage.completion_tokens:,}", _states(b))
         for b in overview.batches
     ]
-    workers = [(w.id, w.model, w.device, str(w.running)) for w in overview.workers]
+    workers = [
+        (
+            *(w.id, w.host, w.device, w.model, str(w.running), f"{w.tokens_per_second:,.0f}"),
+            f"{w.kv_used / max(w.kv_size, 1):.0%}",
+            f"{w.last_seen_at.astimezone():%H:%M:%S}",
+        )
+        for w in overview.workers
+    ]
     _print_table(
         [("BATCH", "NAME", "MODEL", "TOKENS", "JOBS"), *batches] if batches else [["no batches"]]
     )
     click.echo()
-    _print_table([("WORKER", "MODEL", "DEVICE", "JOBS"), *workers] if workers else [["no workers"]])
+    _print_table([_WORKER_HEADINGS, *workers] if workers else [["no workers"]])
     busy = {worker.model for worker in overview.workers}
     for model in sorted(overview.queued.keys() - busy):
         click.echo(printable(_unserved(model, overview.served_models)))

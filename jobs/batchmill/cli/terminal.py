@@ -6,6 +6,8 @@ import sys
 
 def printable(text: str) -> str:
     """Users' and models' text must not drive the terminal, so control characters are spelt out."""
+    if text.isprintable():
+        return text
     return "".join(c if c.isprintable() else repr(c)[1:-1] for c in text)
 
 

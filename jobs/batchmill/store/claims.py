@@ -1,70 +1,189 @@
 """Hand waiting jobs to a worker."""
 
-from sqlalchemy import Connection, Select, func, select, update
+import heapq
+from collections import Counter
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import NamedTuple
+
+from sqlalchemy import ColumnElement, Connection, delete, func, or_, select, update
 
 from batchmill.request import Assignment
+from batchmill.store import checkpoints as saved
 from batchmill.store import leases
 from batchmill.store.clock import now
 from batchmill.store.database import Database
 from batchmill.store.leases import Worker
-from batchmill.store.tables import has_status, inputs, jobs, lane_has_queued, lanes
+from batchmill.store.tables import (
+    checkpoints,
+    has_status,
+    inputs,
+    jobs,
+    lane_has_queued,
+    lanes,
+    workers,
+)
 from batchmill.store.tally import Tally
 
+# A worker takes one job at a time with this many strikes, so the guilty one takes no other along.
+_SUSPECT_STRIKES = leases.LOST_LEASE_BUDGET - 2
+# A worker checks in twice a second, so one that has not for this long is probably dead.
+_SILENT_SECONDS = 2
+_NEWCOMER_SECONDS = 10
 
-def any_claimable(database: Database, worker: Worker) -> bool:
+
+class _Lane(NamedTuple):
+    id: int
+    priority: int
+    queued: int
+    running: int
+
+
+@dataclass(frozen=True, slots=True)
+class Peer:
+    held: int
+    capacity: int
+    same_weights: bool
+    is_new: bool
+    is_silent: bool
+
+
+def top_priority(database: Database, worker: Worker) -> int | None:
+    """The highest priority among the jobs that wait for this worker; `None` if none do."""
     with database.read() as connection:
-        return connection.scalar(_waiting_lanes(worker).limit(1)) is not None
+        top: int | None = connection.scalar(select(func.max(lanes.c.priority)).where(*_for(worker)))
+    return top
 
 
-def claim(database: Database, worker: Worker, limit: int) -> list[Assignment]:
-    """Take up to `limit` jobs: by priority, then from the lane with the fewest running."""
-    order = (lanes.c.priority.desc(), lanes.c.running, lanes.c.id)
-    claimed: list[Assignment] = []
+def peers(database: Database, worker: Worker) -> list[Peer]:
+    query = select(
+        workers.c.held,
+        workers.c.capacity,
+        workers.c.model_fingerprint == worker.model_fingerprint,
+        workers.c.joined_at > now(-_NEWCOMER_SECONDS),
+        workers.c.last_seen_at < now(-_SILENT_SECONDS),
+    )
+    with database.read() as connection:
+        return [Peer(*row) for row in connection.execute(query.where(worker.peers()))]
+
+
+def claim(
+    database: Database, worker: Worker, limit: int, *, held: int = 0, priority: int | None = None
+) -> list[Assignment]:
+    """Take up to `limit` jobs for a worker that has `held`, or only ones of at least `priority`."""
+    waiting = (
+        select(*lanes.c[_Lane._fields])
+        .where(*_for(worker), *([] if priority is None else [lanes.c.priority >= priority]))
+        .order_by(lanes.c.priority.desc(), lanes.c.running, lanes.c.id)
+        .limit(limit)
+    )
     tally = Tally()
+    job_ids: list[str] = []
     with database.write() as connection:
         leases.extend(connection, worker)
-        for lane_id in connection.scalars(
-            _waiting_lanes(worker).order_by(*order).limit(limit)
-        ).all():
-            if taken := _take(connection, worker, lane_id, limit - len(claimed)):
+        found = list(map(_Lane._make, connection.execute(waiting)))
+        limit = min(
+            limit, _fair_share(connection, worker, found, 0 if priority is not None else held)
+        )
+        for lane_id, count in _apportion(found, limit).items():
+            if taken := _take(connection, worker, lane_id, count):
                 tally.move(lane_id, "queued", "running", len(taken))
-                claimed += taken
-            if len(claimed) == limit:
-                break
+                job_ids += taken
+        assignments = _assignments(connection, job_ids)
         tally.write(connection)
-    return claimed
+    return assignments
 
 
-def _waiting_lanes(worker: Worker) -> Select[int]:
-    query = select(lanes.c.id).where(lanes.c.model == worker.model, lane_has_queued)
-    return query.where(lanes.c.batch_id == worker.batch_id) if worker.batch_id else query
+def _for(worker: Worker) -> list[ColumnElement[bool]]:
+    limited = [lanes.c.batch_id == worker.batch_id] if worker.batch_id else []
+    return [lanes.c.model == worker.model, lane_has_queued, *limited]
 
 
-def _take(connection: Connection, worker: Worker, lane_id: int, limit: int) -> list[Assignment]:
-    job_ids = connection.scalars(
-        select(jobs.c.id)
+def _fair_share(connection: Connection, worker: Worker, found: list[_Lane], held: int) -> int:
+    """Leave the other workers their part of a small batch. Never 0: they may be stuck."""
+    total = sum(lane.queued + lane.running for lane in found)
+    others = connection.scalar(select(func.sum(workers.c.capacity)).where(worker.peers()))
+    if not others:
+        return total
+    return max(1, -(-total * worker.capacity // (worker.capacity + int(others))) - held)
+
+
+def _apportion(found: Sequence[_Lane], limit: int) -> Counter[int]:
+    """Give each place to the lane of the highest priority that has the fewest running."""
+    heap = [(-lane.priority, lane.running, lane.id, lane.queued) for lane in found]
+    heapq.heapify(heap)
+    counts: Counter[int] = Counter()
+    for _ in range(min(limit, sum(lane.queued for lane in found))):
+        rank, running, lane_id, queued = heapq.heappop(heap)
+        counts[lane_id] += 1
+        if queued > 1:
+            heapq.heappush(heap, (rank, running + 1, lane_id, queued - 1))
+    return counts
+
+
+def _take(connection: Connection, worker: Worker, lane_id: int, limit: int) -> list[str]:
+    rows = connection.execute(
+        select(jobs.c.id, jobs.c.strikes, jobs.c.model_fingerprint)
         .where(jobs.c.lane_id == lane_id, has_status("queued"))
+        .where(or_(jobs.c.deadline.is_(None), jobs.c.deadline > now()))
         .order_by(jobs.c.sort_key, jobs.c.id)
         .limit(limit)
         .with_for_update(skip_locked=True)
     ).all()
-    if not job_ids:
+    if suspects := [row for row in rows if row.strikes >= _SUSPECT_STRIKES]:
+        rows = [row for row in rows if row.strikes < _SUSPECT_STRIKES]
+        rows += [] if _holds_a_suspect(connection, worker) else suspects[:1]
+    if not rows:
         return []
+    _restart(
+        connection,
+        [r.id for r in rows if r.model_fingerprint not in (None, worker.model_fingerprint)],
+    )
+    job_ids = [row.id for row in rows]
     connection.execute(
         update(jobs)
         .where(jobs.c.id.in_(job_ids))
         .values(
             status="running",
             attempts=jobs.c.attempts + 1,
+            progressed=False,
             worker=worker.id,
             model_fingerprint=worker.model_fingerprint,
             started_at=func.coalesce(jobs.c.started_at, now()),
         )
     )
+    return job_ids
+
+
+def _holds_a_suspect(connection: Connection, worker: Worker) -> bool:
+    mine = select(jobs.c.id).where(jobs.c.worker == worker.id, has_status("running"))
+    return connection.scalar(mine.where(jobs.c.strikes >= _SUSPECT_STRIKES).limit(1)) is not None
+
+
+def _restart(connection: Connection, job_ids: list[str]) -> None:
+    """Tokens that another model made are not continued."""
+    if job_ids:
+        drop = delete(checkpoints).where(checkpoints.c.job_id.in_(job_ids))
+        had_some = jobs.c.id.in_(set(connection.scalars(drop.returning(checkpoints.c.job_id))))
+        connection.execute(update(jobs).where(had_some).values(restarts=jobs.c.restarts + 1))
+
+
+def _assignments(connection: Connection, job_ids: list[str]) -> list[Assignment]:
+    if not job_ids:
+        return []
     rows = connection.execute(
-        select(jobs.c.id, jobs.c.attempts, inputs.c.body, inputs.c.seed)
-        .join_from(jobs, inputs)
+        select(*jobs.c["id", "attempts", "created_at"], *inputs.c["body", "seed"], lanes.c.priority)
+        .select_from(jobs.join(inputs).join(lanes))
         .where(jobs.c.id.in_(job_ids))
         .order_by(jobs.c.id)
-    )
-    return [Assignment(*row) for row in rows]
+    ).all()
+    so_far = {
+        outcome.job_id: outcome.replies[0].token_ids
+        for outcome in saved.as_outcomes(connection, [row.id for row in rows if row.attempts > 1])
+    }
+    return [
+        Assignment(
+            r.id, r.attempts, r.body, r.seed, r.priority, r.created_at, so_far.get(r.id, b"")
+        )
+        for r in rows
+    ]

@@ -3,14 +3,14 @@
 import sqlite3
 import threading
 import time
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
 from contextlib import contextmanager
 from pathlib import Path
 
-from sqlalchemy import URL, Connection, Engine, Table, create_engine, event, exc, make_url
+from sqlalchemy import URL, Connection, Engine, Table, create_engine, event, exc, make_url, text
 from sqlalchemy.dialects import postgresql, sqlite
 
-from batchmill.errors import DatabaseError, InputError
+from batchmill.errors import DatabaseError, DatabaseUnavailableError, InputError
 from batchmill.store import schema
 
 _CONNECT_SECONDS = 4
@@ -22,10 +22,13 @@ _migrating = threading.Lock()
 class Database:
     """Opens no connection until the first transaction, which also checks the schema."""
 
-    def __init__(self, url: str) -> None:
+    def __init__(self, url: str, session_name: str = "batchmill") -> None:
+        """A worker gives its id as `session_name`, by which others find its sessions."""
         parsed = _parse_url(url)
         self.is_sqlite = parsed.get_backend_name() == "sqlite"
-        self._engine = _sqlite_engine(parsed) if self.is_sqlite else _postgresql_engine(parsed)
+        self._engine = (
+            _sqlite_engine(parsed) if self.is_sqlite else _postgresql_engine(parsed, session_name)
+        )
         self._checked = False
         self.location = (
             str(parsed.database)
@@ -80,7 +83,26 @@ class Database:
             raise
         except exc.DBAPIError as error:
             cause = str(error.orig).partition("\n")[0]
-            raise DatabaseError(f"database {self.location}: {cause}") from error
+            kind = DatabaseUnavailableError if self._may_pass(error) else DatabaseError
+            raise kind(f"database {self.location}: {cause}") from error
+
+    def _may_pass(self, error: exc.DBAPIError) -> bool:
+        if self.is_sqlite:
+            return getattr(error.orig, "sqlite_errorcode", 0) & 0xFF == sqlite3.SQLITE_BUSY
+        return error.connection_invalidated or isinstance(error, exc.OperationalError)
+
+
+def end_sessions(connection: Connection, session_names: Collection[str]) -> None:
+    """A frozen process may be in the middle of a transaction, and keep its locks for ever."""
+    if connection.dialect.name == "postgresql":
+        connection.execute(
+            text(
+                "SELECT pg_terminate_backend(pid) FROM pg_stat_activity"
+                " WHERE application_name = ANY(:names) AND xact_start IS NOT NULL"
+                " AND usename = current_user AND datname = current_database()"
+            ),
+            {"names": list(session_names)},
+        )
 
 
 def upsert(connection: Connection, table: Table) -> postgresql.Insert | sqlite.Insert:
@@ -88,9 +110,9 @@ def upsert(connection: Connection, table: Table) -> postgresql.Insert | sqlite.I
     return (sqlite if connection.dialect.name == "sqlite" else postgresql).insert(table)  # type: ignore[no-any-return]
 
 
-def _parse_url(text: str) -> URL:
+def _parse_url(given: str) -> URL:
     try:
-        url = make_url(text)
+        url = make_url(given)
     except (exc.ArgumentError, ValueError):
         url = None
     # An `@` in the host or database name is the rest of a password, which must not be shown.
@@ -107,10 +129,16 @@ def _parse_url(text: str) -> URL:
     )
 
 
-def _postgresql_engine(url: URL) -> Engine:
-    defaults = {"connect_timeout": str(_CONNECT_SECONDS), "client_encoding": "utf8"}
+def _postgresql_engine(url: URL, session_name: str) -> Engine:
+    defaults = {
+        "connect_timeout": str(_CONNECT_SECONDS),
+        "client_encoding": "utf8",
+        # A server that vanishes without closing its connections is noticed within a minute.
+        "keepalives_idle": "15",
+        "tcp_user_timeout": "30000",
+    }
     return create_engine(
-        url.set(query={**defaults, **url.query}),
+        url.set(query={**defaults, **url.query, "application_name": session_name}),
         pool_pre_ping=True,
         hide_parameters=True,
         isolation_level="READ COMMITTED",

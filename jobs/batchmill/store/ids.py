@@ -1,5 +1,6 @@
 """Ids, made by the producer. They sort by age, and a batch's job ids in input order."""
 
+import re
 import secrets
 import time
 
@@ -22,7 +23,15 @@ def job_id_in_batch(batch_id: str, position: int) -> str:
     return f"job_{batch_id.removeprefix('batch_')}_{position:09d}"
 
 
-def in_batch(job_id: ColumnElement[str], batch_id: str, after: str = "") -> ColumnElement[bool]:
-    """Whether a job is of this batch, and past `after`, as one range of the key."""
-    prefix = job_id_in_batch(batch_id, 0).rstrip("0")
+def is_job_id(text: str) -> bool:
+    return re.fullmatch(r"job_[0-9a-f]{20}(_[0-9]{9,})?", text) is not None
+
+
+def covered_by(
+    job_id: ColumnElement[str], batch_or_job: str, after: str = ""
+) -> ColumnElement[bool]:
+    """Whether a job is this one or of this batch, and past `after`, as one range of the key."""
+    if is_job_id(batch_or_job):
+        return (job_id == batch_or_job) & (job_id > after)
+    prefix = job_id_in_batch(batch_or_job, 0).rstrip("0")
     return (job_id > max(prefix, after)) & (job_id < prefix + "~")

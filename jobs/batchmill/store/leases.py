@@ -1,14 +1,23 @@
 """Workers' leases. A worker holds its jobs for as long as it renews its one lease."""
 
-from collections.abc import Collection
-from dataclasses import dataclass
+from collections.abc import Callable, Collection
+from dataclasses import asdict, dataclass
 
 from sqlalchemy import ColumnElement, Connection, delete, select, update
 
+from batchmill.request import AttemptKey
+from batchmill.result import Failure
+from batchmill.store.changes import changing
 from batchmill.store.clock import now
-from batchmill.store.database import Database, upsert
+from batchmill.store.database import Database, end_sessions, upsert
 from batchmill.store.tables import has_status, jobs, workers
-from batchmill.store.tally import Tally
+
+# A job fails when this many leases on it are lost in a row with no progress.
+LOST_LEASE_BUDGET = 5
+_WORKER_LOST = Failure(
+    code="worker_lost",
+    message=f"{LOST_LEASE_BUDGET} workers in a row died with this job and made no progress on it",
+)
 
 
 @dataclass(frozen=True, slots=True)
@@ -21,58 +30,79 @@ class Worker:
     lease_seconds: float
     batch_id: str | None = None
     """The one batch that this worker takes jobs from, if it is limited to one."""
+    process: str = ""
+    capacity: int = 1
+    """The most jobs that it holds."""
+    kv_size: int = 0
+
+    def peers(self) -> ColumnElement[bool]:
+        """The other live workers that take the same jobs."""
+        return (
+            (workers.c.model == self.model)
+            & (workers.c.batch_id == self.batch_id)
+            & (workers.c.id != self.id)
+            & (workers.c.lease_expires_at > now())
+        )
 
 
-def extend(connection: Connection, worker: Worker) -> None:
+def extend(connection: Connection, worker: Worker, **figures: float) -> None:
     """Take or renew the lease. Its row stays locked, so nobody revokes it in the meantime."""
-    times = {"last_seen_at": now(), "lease_expires_at": now(worker.lease_seconds)}
-    statement = upsert(connection, workers).values(
-        id=worker.id,
-        model=worker.model,
-        model_fingerprint=worker.model_fingerprint,
-        batch_id=worker.batch_id,
-        host=worker.host,
-        device=worker.device,
-        **times,
-    )
-    connection.execute(statement.on_conflict_do_update(index_elements=["id"], set_=times))
+    row = asdict(worker)
+    fresh = {"last_seen_at": now(), "lease_expires_at": now(row.pop("lease_seconds")), **figures}
+    if not connection.execute(update(workers).filter_by(id=worker.id).values(fresh)).rowcount:
+        statement = upsert(connection, workers).values(joined_at=now(), **row, **fresh)
+        connection.execute(statement.on_conflict_do_nothing())
 
 
-def renew(database: Database, worker: Worker, known: Collection[str]) -> None:
-    """Renew the lease on the `known` jobs.
+def renew(
+    database: Database, worker: Worker, known: Collection[AttemptKey], **figures: float
+) -> set[AttemptKey]:
+    """Renew the lease. Returns those of the `known` attempts that should go on.
 
     Any other job in this worker's name comes from a claim whose answer was lost, and goes back.
     """
-    with database.write() as connection:
-        extend(connection, worker)
-        _requeue(connection, (jobs.c.worker == worker.id) & jobs.c.id.not_in(known))
+    mine = (jobs.c.worker == worker.id, has_status("running"))
+    with changing(database) as change:
+        extend(change.connection, worker, held=len(known), **figures)
+        rows = change.connection.execute(select(*jobs.c["id", "attempts", "stopping"]).where(*mine))
+        stopping = {(job_id, attempt): status for job_id, attempt, status in rows}
+        if unknown := [key[0] for key in stopping if key not in known]:
+            for job in change.lock(jobs.c.id.in_(unknown), *mine):
+                change.release(job)
+    return {key for key, status in stopping.items() if key in known and not status}
 
 
 def give_up(database: Database, worker: Worker) -> None:
-    """Hand back every job of a worker that is leaving."""
-    with database.write() as connection:
-        connection.execute(delete(workers).where(workers.c.id == worker.id))
-        _requeue(connection, jobs.c.worker == worker.id)
+    """Hand back every job of a worker that is leaving, at no cost to their retry budget."""
+    with changing(database) as change:
+        change.connection.execute(delete(workers).where(workers.c.id == worker.id))
+        for job in change.lock(jobs.c.worker == worker.id, has_status("running")):
+            change.release(job)
 
 
-def revoke_expired(database: Database) -> int:
-    """Requeue the jobs of workers that fell silent. Returns how many."""
-    expired = select(workers.c.id).where(workers.c.lease_expires_at < now())
-    with database.write() as connection:
-        silent = connection.scalars(expired.with_for_update(skip_locked=True)).all()
-        if not silent:
-            return 0
-        connection.execute(delete(workers).where(workers.c.id.in_(silent)))
-        return _requeue(connection, jobs.c.worker.in_(silent))
+def revoke(database: Database, is_dead: Callable[[str], bool] = lambda _: False) -> list[str]:
+    """Take their jobs from the workers whose lease ran out, or whose `process` is dead.
 
-
-def _requeue(connection: Connection, which: ColumnElement[bool]) -> int:
-    statement = (
-        update(jobs).where(has_status("running"), which).values(status="queued", worker=None)
-    )
-    lane_ids = connection.scalars(statement.returning(jobs.c.lane_id)).all()
-    tally = Tally()
-    for lane_id in lane_ids:
-        tally.move(lane_id, "running", "queued")
-    tally.write(connection)
-    return len(lane_ids)
+    Returns the ids of those jobs.
+    """
+    expired = workers.c.lease_expires_at < now()
+    with database.read() as connection:
+        rows = connection.execute(select(workers.c.id, workers.c.process, expired)).all()
+        dead = [worker_id for worker_id, process, _ in rows if is_dead(process)]
+        if silent := [worker_id for worker_id, _, is_silent in rows if is_silent]:
+            end_sessions(connection, silent)
+    if not silent and not dead:
+        return []
+    with changing(database) as change:
+        query = select(workers.c.id).where(expired | workers.c.id.in_(dead))
+        gone = change.connection.scalars(query.with_for_update(skip_locked=True)).all()
+        change.connection.execute(delete(workers).where(workers.c.id.in_(gone)))
+        lost = change.lock(jobs.c.worker.in_(gone), has_status("running"))
+        struck = jobs.c.id.in_([job.id for job in lost if not job.progressed])
+        change.connection.execute(update(jobs).where(struck).values(strikes=jobs.c.strikes + 1))
+        for job in lost:
+            if job.stopping or job.progressed or job.strikes + 1 < LOST_LEASE_BUDGET:
+                change.release(job)
+            else:
+                change.fail(job, _WORKER_LOST)
+    return [job.id for job in lost]

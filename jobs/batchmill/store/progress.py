@@ -24,6 +24,10 @@ class WorkerStatus:
     host: str
     device: str
     running: int
+    """The jobs that it holds, a few of which may wait for a free slot."""
+    tokens_per_second: float
+    kv_used: int
+    kv_size: int
     last_seen_at: datetime
 
 
@@ -62,7 +66,7 @@ def overview(database: Database, newest: int = 20) -> Overview:
     worker_query = select(
         *workers.c["id", "model", "host", "device"],
         running.label("running"),
-        workers.c.last_seen_at,
+        *workers.c["tokens_per_second", "kv_used", "kv_size", "last_seen_at"],
     )
     queued = select(lanes.c.model, func.sum(lanes.c.queued)).where(lane_has_queued)
     with database.read() as connection:

@@ -24,18 +24,21 @@ def check_job(database: Database, job_id: str) -> None:
         .where(jobs.c.id == job_id, batches.c.staged_until.is_(None))
     )
     with database.read() as connection:
-        if not job_id.isprintable() or connection.scalar(visible) is None:
+        if not ids.is_job_id(job_id) or connection.scalar(visible) is None:
             raise NotFoundError(f"there is no job {job_id!r:.80} in {database.location}")
 
 
 def of_job(database: Database, job_id: str) -> Result | None:
     """The job's result, or `None` while it is queued or running."""
     with database.read() as connection:
-        return next(iter(_load(connection, [job_id])), None)
+        found = _load(connection, [job_id])
+    if not found:
+        check_job(database, job_id)
+    return next(iter(found), None)
 
 
 def first_failed(database: Database, batch_id: str) -> Result | None:
-    in_batch = ids.in_batch(jobs.c.id, batch_id)
+    in_batch = ids.covered_by(jobs.c.id, batch_id)
     query = select(jobs.c.id).where(in_batch, has_status("failed")).order_by(jobs.c.id).limit(1)
     with database.read() as connection:
         return next(iter(_load(connection, connection.scalars(query).all())), None)
@@ -46,7 +49,7 @@ def in_input_order(database: Database, batch_id: str) -> Iterator[Result]:
     job_id = completions.c.job_id
     after = ""
     while True:
-        unread = ids.in_batch(job_id, batch_id, after)
+        unread = ids.covered_by(job_id, batch_id, after)
         query = select(job_id).where(unread).order_by(job_id).limit(_PAGE)
         with database.read() as connection:
             job_ids = connection.scalars(query).all()
@@ -107,6 +110,7 @@ def _result(job: Row[*tuple[Any, ...]], choice_rows: list[Row[*tuple[Any, ...]]]
         usage=Usage(**usage),
         error=Failure(code=job.error_code, message=job.error) if job.error_code else None,
         attempts=job.attempts,
+        restarts=job.restarts,
         worker=job.worker,
         created_at=job.created_at,
         started_at=job.started_at,

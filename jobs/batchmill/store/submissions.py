@@ -2,14 +2,16 @@
 
 from collections.abc import Sequence
 from contextlib import suppress
+from dataclasses import dataclass
+from datetime import datetime, timedelta
 from typing import Any
 
-from sqlalchemy import Connection, delete, exc, insert, select, update
+from sqlalchemy import Connection, exc, insert, select, update
 
 from batchmill.errors import DatabaseError, InputError
 from batchmill.names import check_name
 from batchmill.request import Request
-from batchmill.store import ids
+from batchmill.store import ids, removal
 from batchmill.store.clock import now
 from batchmill.store.database import Database, upsert
 from batchmill.store.spool import JobRow, Spool
@@ -19,17 +21,44 @@ from batchmill.store.tally import Tally
 MAX_PRIORITY = 1_000_000
 # A producer that stages nothing for this long is taken for dead.
 STAGING_SECONDS = 120
-_DELETE_ROWS = 2000
+_MAX_DEADLINE = timedelta(days=36_500)
 
 
-def add_job(database: Database, request: Request, priority: int = 0) -> str:
-    _check_priority(priority)
+@dataclass(frozen=True, slots=True)
+class Terms:
+    """When jobs are to run."""
+
+    priority: int = 0
+    deadline: datetime | timedelta | None = None
+    """A moment, or a time from the submit by the database's clock."""
+
+    def __post_init__(self) -> None:
+        if type(self.priority) is not int or abs(self.priority) > MAX_PRIORITY:
+            raise InputError(f"priority: must be a whole number within ±{MAX_PRIORITY:,}")
+        if isinstance(self.deadline, timedelta):
+            if not timedelta(0) < self.deadline <= _MAX_DEADLINE:
+                raise InputError("deadline: must be a positive time, of at most 100 years")
+        elif self.deadline is not None and not (
+            isinstance(self.deadline, datetime) and self.deadline.tzinfo
+        ):
+            raise InputError("deadline: must be a duration, or a moment with a time zone")
+
+    def due(self, connection: Connection) -> datetime | None:
+        if isinstance(self.deadline, timedelta):
+            return connection.execute(select(now())).scalar_one() + self.deadline
+        return self.deadline
+
+
+_USUAL_TERMS = Terms()
+
+
+def add_job(database: Database, request: Request, terms: Terms = _USUAL_TERMS) -> str:
     # With no sort key, jobs enqueued alone run in the order in which they came.
     row = JobRow.of(request)._replace(sort_key=b"")
     job_id = ids.new_job_id()
     with database.write() as connection:
-        lane_id = _shared_lane(connection, row.model, priority)
-        _insert_jobs(connection, [(job_id, None, row)], {row.model: lane_id})
+        lane_id = _shared_lane(connection, row.model, terms.priority)
+        _insert_jobs(connection, [(job_id, None, row)], {row.model: lane_id}, terms.due(connection))
         tally = Tally()
         tally.add(lane_id, queued=1)
         tally.write(connection)
@@ -41,17 +70,16 @@ def add_batch(
     spool: Spool,
     *,
     name: str | None = None,
-    priority: int = 0,
+    terms: Terms = _USUAL_TERMS,
     key: str | None = None,
 ) -> str:
     """Store the batch whole or not at all. Under a `key` that exists, return that batch's id."""
-    _check_priority(priority)
     if existing := find_existing(database, name, key):
         return existing
-    sweep_staged(database)
+    removal.sweep(database)
     batch_id = ids.new_batch_id()
     try:
-        lane_ids = _stage(database, batch_id, spool, priority)
+        lane_ids = _stage(database, batch_id, spool, terms)
         with database.write() as connection:
             _update_staged(connection, batch_id, staged_until=None, name=name, key=key)
             tally = Tally()
@@ -61,7 +89,7 @@ def add_batch(
     except BaseException as error:
         # Should this fail too, a later sweep finishes it.
         with suppress(DatabaseError):
-            _discard(database, batch_id)
+            removal.discard(database, batch_id)
         if isinstance(error, exc.IntegrityError) and (rival := find_existing(database, name, key)):
             return rival
         raise
@@ -80,19 +108,6 @@ def find_existing(database: Database, name: str | None, key: str | None) -> str 
     return None
 
 
-def sweep_staged(database: Database) -> None:
-    """Remove what dead producers left behind."""
-    with database.read() as connection:
-        dead = connection.scalars(select(batches.c.id).where(batches.c.staged_until < now())).all()
-    for batch_id in dead:
-        _discard(database, batch_id)
-
-
-def _check_priority(priority: int) -> None:
-    if type(priority) is not int or abs(priority) > MAX_PRIORITY:
-        raise InputError(f"priority: must be a whole number within ±{MAX_PRIORITY:,}")
-
-
 def _shared_lane(connection: Connection, model: str, priority: int) -> int:
     query = select(lanes.c.id).filter_by(batch_id=None, model=model, priority=priority)
     if (lane_id := connection.scalar(query)) is None:
@@ -102,15 +117,16 @@ def _shared_lane(connection: Connection, model: str, priority: int) -> int:
     return int(lane_id)
 
 
-def _stage(database: Database, batch_id: str, spool: Spool, priority: int) -> dict[str, int]:
+def _stage(database: Database, batch_id: str, spool: Spool, terms: Terms) -> dict[str, int]:
     """Write the jobs. Their lanes still count none as queued, so no worker looks at them."""
     with database.write() as connection:
         connection.execute(
             insert(batches).values(id=batch_id, created_at=now(), staged_until=now(STAGING_SECONDS))
         )
-        add_lane = insert(lanes).values(batch_id=batch_id, priority=priority).returning(lanes.c.id)
+        add_lane = insert(lanes).values(batch_id=batch_id, priority=terms.priority)
+        due = terms.due(connection)
         lane_ids = {
-            model: connection.execute(add_lane, {"model": model}).scalar_one()
+            model: connection.execute(add_lane.returning(lanes.c.id), {"model": model}).scalar_one()
             for model in spool.counts
         }
     start = 0
@@ -119,7 +135,7 @@ def _stage(database: Database, batch_id: str, spool: Spool, priority: int) -> di
         start += len(chunk)
         with database.write() as connection:
             _update_staged(connection, batch_id, staged_until=now(STAGING_SECONDS))
-            _insert_jobs(connection, rows, lane_ids)
+            _insert_jobs(connection, rows, lane_ids, due)
     return lane_ids
 
 
@@ -132,10 +148,13 @@ def _update_staged(connection: Connection, batch_id: str, **values: Any) -> None
 
 
 def _insert_jobs(
-    connection: Connection, rows: Sequence[tuple[str, int | None, JobRow]], lane_ids: dict[str, int]
+    connection: Connection,
+    rows: Sequence[tuple[str, int | None, JobRow]],
+    lane_ids: dict[str, int],
+    deadline: datetime | None,
 ) -> None:
     connection.execute(
-        insert(jobs).values(status="queued", created_at=now()),
+        insert(jobs).values(status="queued", created_at=now(), deadline=deadline),
         [
             {"id": job_id, "lane_id": lane_ids[row.model], "sort_key": row.sort_key}
             for job_id, _, row in rows
@@ -157,19 +176,3 @@ def _insert_jobs(
             for job_id, position, row in rows
         ],
     )
-
-
-def _discard(database: Database, batch_id: str) -> None:
-    """Delete a batch that is still staged, in short transactions."""
-    staged = (batches.c.id == batch_id) & batches.c.staged_until.is_not(None)
-    some_jobs = select(jobs.c.id).where(ids.in_batch(jobs.c.id, batch_id))
-    while True:
-        with database.write() as connection:
-            # With its time in the past, the producer can no longer publish what is left.
-            condemn = update(batches).where(staged).values(staged_until=now(-STAGING_SECONDS))
-            if not connection.execute(condemn).rowcount:
-                return
-            doomed = jobs.c.id.in_(some_jobs.limit(_DELETE_ROWS))
-            if not connection.execute(delete(jobs).where(doomed)).rowcount:
-                connection.execute(delete(batches).where(staged))
-                return

@@ -4,8 +4,10 @@ from typing import Any
 
 from sqlalchemy import (
     BigInteger,
+    Boolean,
     Column,
     ColumnElement,
+    Float,
     ForeignKey,
     Index,
     Integer,
@@ -13,6 +15,7 @@ from sqlalchemy import (
     MetaData,
     Table,
     Text,
+    false,
     literal_column,
     text,
 )
@@ -86,7 +89,7 @@ jobs = Table(
     Column("status", Text, nullable=False),
     # The times a worker took the job. Every write by a worker is fenced by this number.
     Column("attempts", Integer, nullable=False, server_default="0"),
-    # The part of the retry budget that is spent.
+    # The leases lost in a row with no progress: the part of the retry budget that is spent.
     Column("strikes", Integer, nullable=False, server_default="0"),
     Column("worker", Text),
     Column("model_fingerprint", Text),
@@ -95,6 +98,15 @@ jobs = Table(
     Column("created_at", Timestamp, nullable=False),
     Column("started_at", Timestamp),
     Column("finished_at", Timestamp),
+    Column("deadline", Timestamp),
+    # The status that a running job takes once its worker has let go of it.
+    Column("stopping", Text),
+    # Whether the current attempt has written a checkpoint.
+    Column("progressed", Boolean, nullable=False, server_default=false()),
+    Column("restarts", Integer, nullable=False, server_default="0"),
+    _partial_index(
+        "ix_jobs_deadline", "deadline", where="deadline IS NOT NULL AND finished_at IS NULL"
+    ),
     Index("ix_jobs_lane", "lane_id", "id"),
     _partial_index("ix_jobs_queued", "lane_id", "sort_key", "id", where="status = 'queued'"),
     _partial_index("ix_jobs_running", "worker", where="status = 'running'"),
@@ -131,6 +143,20 @@ choices = Table(
     Column("token_ids", LargeBinary, nullable=False),
 )
 
+# Appended and never rewritten, so a long job costs linear writes. Removed when the job ends.
+checkpoints = Table(
+    "checkpoints",
+    metadata,
+    _job_key(),
+    Column("choice_index", Integer, primary_key=True, autoincrement=False),
+    Column("token_start", BigInteger, primary_key=True, autoincrement=False),
+    # In characters. The text is UTF-8 in a binary column, which can hold a NUL.
+    Column("text_end", BigInteger, nullable=False),
+    *map(_count, ["prompt_tokens", "cached_tokens"]),
+    Column("token_ids", LargeBinary, nullable=False),
+    Column("text", LargeBinary, nullable=False),
+)
+
 # Ended jobs, numbered in commit order, so that a reader with a cursor misses none.
 completions = Table(
     "completions",
@@ -162,6 +188,11 @@ workers = Table(
     Column("device", Text, nullable=False),
     Column("last_seen_at", Timestamp, nullable=False),
     Column("lease_expires_at", Timestamp, nullable=False),
+    Column("joined_at", Timestamp),
+    # Lets a worker on the same machine see that this one is dead before its lease runs out.
+    Column("process", Text, nullable=False, server_default="unknown"),
+    *map(_count, ["capacity", "held", "kv_used", "kv_size"]),
+    Column("tokens_per_second", Float, nullable=False, server_default="0"),
 )
 
 

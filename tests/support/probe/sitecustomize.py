@@ -1,7 +1,11 @@
 """Watches and disturbs the real llama.cpp in executor processes that have this on PYTHONPATH.
 
-PROBE_LOG names a file that gets a line for each call that sets something up. PROBE_STEP_SECONDS
-slows every step. The executor segfaults when it is fed the token PROBE_CRASH_TOKEN.
+PROBE_LOG           a file that gets a line for each call that sets something up
+PROBE_STEP_SECONDS  slows every step
+PROBE_FAULT         "segfault", "abort" or "hang", when the executor is fed PROBE_FAULT_TOKEN
+PROBE_COUNTS        a folder where each executor keeps the number of tokens that it has sampled
+PROBE_GPUS          the number of GPUs that NVML shows
+PROBE_CUDA          llama.cpp claims to run on those in CUDA_VISIBLE_DEVICES
 """
 
 import os
@@ -9,6 +13,7 @@ import signal
 import sys
 import time
 from pathlib import Path
+from types import SimpleNamespace
 
 SET_UP_CALLS = [
     "llama_backend_init",
@@ -33,9 +38,29 @@ def log(name):
         print(name, file=file)
 
 
-def crash_on_token(_batch, _slot, token):
-    if token == int(os.environ["PROBE_CRASH_TOKEN"]):
-        os.kill(os.getpid(), signal.SIGSEGV)
+def fault_on_token(_batch, _slot, token):
+    if token == int(os.environ["PROBE_FAULT_TOKEN"]):
+        if os.environ["PROBE_FAULT"] == "hang":
+            time.sleep(3600)
+        os.kill(
+            os.getpid(),
+            {"segfault": signal.SIGSEGV, "abort": signal.SIGABRT}[os.environ["PROBE_FAULT"]],
+        )
+
+
+def count_samples(llama_cpp):
+    """In a mapped file, so that the count outlives SIGKILL."""
+    import numpy as np
+
+    count = np.memmap(Path(os.environ["PROBE_COUNTS"], str(os.getpid())), np.int64, "w+", shape=1)
+    before(llama_cpp, "llama_batch_ext_set_output_logits", lambda *_: np.add(count, 1, out=count))
+
+
+def pretend_cuda():
+    from batchmill_worker.executor import llama
+
+    pins = os.environ["CUDA_VISIBLE_DEVICES"].split(",")
+    llama.detect_gpus = lambda: [SimpleNamespace(name=p, free_bytes=lambda: 2**30) for p in pins]
 
 
 def install():
@@ -48,9 +73,20 @@ def install():
             before(owner, name, lambda *_, name=name: log(name))
     if seconds := float(os.environ.get("PROBE_STEP_SECONDS", 0)):
         before(llama_cpp, "llama_process", lambda *_: time.sleep(seconds))
-    if "PROBE_CRASH_TOKEN" in os.environ:
-        before(llama_cpp, "llama_batch_ext_add_token", crash_on_token)
+    if "PROBE_FAULT" in os.environ:
+        before(llama_cpp, "llama_batch_ext_add_token", fault_on_token)
+    if "PROBE_COUNTS" in os.environ:
+        count_samples(llama_cpp)
+    if "PROBE_CUDA" in os.environ:
+        pretend_cuda()
 
 
 if "batchmill_worker.executor" in sys.orig_argv:
     install()
+elif "PROBE_GPUS" in os.environ:
+    import fake_nvml
+    import pynvml
+
+    vars(pynvml).update(fake_nvml.functions(["Fake"] * int(os.environ["PROBE_GPUS"])))
+    if "PROBE_LOG" in os.environ:
+        before(pynvml, "nvmlInit", lambda: log("nvmlInit"))

@@ -1,6 +1,9 @@
 """One step: schedule, decode, sample."""
 
-from batchmill.result import Outcome
+from collections.abc import Collection
+
+from batchmill.request import AttemptKey
+from batchmill.result import Checkpoint, Outcome
 from batchmill_worker.executor.backend import Backend, Chunk
 from batchmill_worker.executor.cache import Cache
 from batchmill_worker.executor.policy import StepPolicy
@@ -30,9 +33,20 @@ class Engine:
         for sequence, row in zip([s for s, _ in step if not s.pending], logits, strict=True):
             sequence.advance(row)
             if sequence.ended:
-                self.scheduler.finish(sequence)
+                self.scheduler.remove(sequence)
                 outcomes.append(sequence.outcome())
         return outcomes
+
+    def checkpoints(self) -> list[Checkpoint]:
+        return [new for sequence in self.scheduler.sequences if (new := sequence.checkpoint())]
+
+    def withdraw(self, keys: Collection[AttemptKey]) -> tuple[list[Checkpoint], list[AttemptKey]]:
+        """Let go of these jobs. Returns their last checkpoints, and which of them were here."""
+        leaving = [s for s in self.scheduler.sequences if (s.job_id, s.attempt) in keys]
+        for sequence in leaving:
+            self.scheduler.remove(sequence)
+        checkpoints = [new for sequence in leaving if (new := sequence.checkpoint())]
+        return checkpoints, [(sequence.job_id, sequence.attempt) for sequence in leaving]
 
 
 def _chunk(sequence: Sequence, count: int) -> Chunk:

@@ -2,6 +2,11 @@
 
 from batchmill.result import Failure
 
+CUDA_ADVICE = (
+    "check the driver with nvidia-smi, and build for CUDA: CMAKE_ARGS=-DGGML_CUDA=on "
+    "pip install --no-cache-dir --force-reinstall '.[worker]'"
+)
+
 
 class SetupError(Exception):
     """The model cannot be loaded, or not with these options."""

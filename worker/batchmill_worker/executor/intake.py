@@ -32,18 +32,23 @@ class Intake:
             self._pieces[specials[text].id] = b""
 
     def prepare(self, assignments: list[Assignment]) -> tuple[list[Sequence], list[Outcome]]:
-        """The sequences, ordered so that shared prefixes are neighbours, and the refusals."""
-        sequences, refusals = [], []
+        """The sequences, with shared prefixes side by side, and the jobs that end at once."""
+        sequences, outcomes = [], []
         for assignment in assignments:
             try:
-                sequences.append(self._sequence(assignment))
+                sequence = self._sequence(assignment)
             except JobError as error:
-                refusals.append(Outcome(assignment.job_id, assignment.attempt, error=error.failure))
-        return sorted(sequences, key=lambda sequence: sequence.tokens), refusals
+                outcomes.append(Outcome(*assignment.key, error=error.failure))
+                continue
+            if sequence.ended:
+                outcomes.append(sequence.outcome())
+            else:
+                sequences.append(sequence)
+        return sorted(sequences, key=lambda sequence: sequence.tokens), outcomes
 
     def _sequence(self, assignment: Assignment) -> Sequence:
         request = self._request(assignment.body)
-        tokens = self._prompts.build(request)
+        tokens = self._prompts.build(request, assignment.created_at)
         if len(tokens) >= self._context:
             raise JobError(
                 "context_length_exceeded",
@@ -59,9 +64,11 @@ class Intake:
             end_strings=self._end_strings if request.messages and not request.ignore_eos else (),
         )
         sampler = Sampler(request, assignment.seed, banned)
-        return Sequence(
-            assignment.job_id, assignment.attempt, tokens, sampler, limits, self._pieces
+        sequence = Sequence(
+            *assignment.key, tokens, sampler, limits, self._pieces, assignment.priority
         )
+        sequence.resume(assignment.token_ids)
+        return sequence
 
     def _request(self, body: str) -> Request:
         try:

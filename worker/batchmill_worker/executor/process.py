@@ -14,29 +14,40 @@ from batchmill.request import Assignment
 from batchmill.result import Outcome
 from batchmill_worker.executor import llama
 from batchmill_worker.executor.engine import Engine
-from batchmill_worker.executor.errors import SetupError
+from batchmill_worker.executor.errors import CUDA_ADVICE, SetupError
 from batchmill_worker.executor.intake import Intake
-from batchmill_worker.executor.protocol import Ready, Refused, Report, Setup
+from batchmill_worker.executor.machine import this_machine
+from batchmill_worker.executor.protocol import Ready, Refused, Report, Setup, Withdrawal
 from batchmill_worker.executor.sequence import Sequence
-from batchmill_worker.executor.sizing import choose_sizes, this_machine
+from batchmill_worker.executor.sizing import choose_sizes
 
 _REPORT_SECONDS = 0.5
+
+_Inbox = SimpleQueue[tuple[list[Sequence], list[Outcome]] | Withdrawal]
 
 
 def set_up(setup: Setup) -> tuple[Ready, Intake, Engine]:
     gpus = llama.detect_gpus()
+    _check_gpus(len(setup.gpus), len(gpus))
     model = llama.Model(setup.model_path)
     machine = this_machine([gpu.free_bytes() for gpu in gpus])
     sizes = choose_sizes(setup.options, machine, model.trained_context, model.cell_bytes())
     engine = Engine(llama.Context(model, sizes), sizes, prefix_reuse=setup.options.prefix_reuse)
-    ready = Ready(" + ".join(gpu.name for gpu in gpus) or "CPU", sizes, model.trained_context)
+    ready = Ready([gpu.name for gpu in gpus], sizes, model.trained_context)
     return ready, Intake(model, sizes.context), engine
+
+
+def _check_gpus(wanted: int, found: int) -> None:
+    if wanted and not found:
+        raise SetupError(f"llama.cpp sees no GPU; {CUDA_ADVICE}")
+    if wanted and found != wanted:
+        raise SetupError(f"llama.cpp sees {found} GPUs, not the {wanted} asked for; {CUDA_ADVICE}")
 
 
 def serve(pipe: Connection) -> None:
     setup: Setup = pipe.recv()
     # Reading has a thread to itself, so the process ends with its worker whatever it is doing.
-    received: SimpleQueue[list[Assignment]] = SimpleQueue()
+    received: SimpleQueue[list[Assignment] | Withdrawal] = SimpleQueue()
     _forever(lambda: received.put(pipe.recv()))
     try:
         ready, intake, engine = set_up(setup)
@@ -45,18 +56,36 @@ def serve(pipe: Connection) -> None:
         return
     pipe.send(ready)
     # So has tokenizing, which would otherwise stall the steps.
-    prepared: SimpleQueue[tuple[list[Sequence], list[Outcome]]] = SimpleQueue()
-    _forever(lambda: prepared.put(intake.prepare(received.get())))
-    reported_at, reported_tokens = time.monotonic(), 0
+    prepared: _Inbox = SimpleQueue()
+
+    def prepare() -> None:
+        message = received.get()
+        prepared.put(message if isinstance(message, Withdrawal) else intake.prepare(message))
+
+    _forever(prepare)
+    _work(engine, prepared, pipe, setup.checkpoint_seconds)
+
+
+def _work(engine: Engine, inbox: _Inbox, pipe: Connection, checkpoint_seconds: float) -> None:
+    reported_at = checkpointed_at = time.monotonic()
     while True:
-        if engine.scheduler.has_work and prepared.empty():
-            outcomes = engine.step()
+        report = Report()
+        if engine.scheduler.has_work and inbox.empty():
+            report.outcomes = engine.step()
+        elif isinstance(message := inbox.get(), Withdrawal):
+            report.checkpoints, report.withdrawn = engine.withdraw(set(message.keys))
         else:
-            sequences, outcomes = prepared.get()
+            sequences, report.outcomes = message
             engine.scheduler.add(sequences)
-        if outcomes or time.monotonic() - reported_at >= _REPORT_SECONDS:
-            pipe.send(Report(outcomes, engine.generated_tokens - reported_tokens))
-            reported_at, reported_tokens = time.monotonic(), engine.generated_tokens
+        now = time.monotonic()
+        if now - checkpointed_at >= checkpoint_seconds:
+            report.checkpoints += engine.checkpoints()
+            checkpointed_at = now
+        if report.checkpoints or report.departures() or now - reported_at >= _REPORT_SECONDS:
+            report.generated_tokens, engine.generated_tokens = engine.generated_tokens, 0
+            report.kv_used = engine.scheduler.cache.used
+            pipe.send(report)
+            reported_at = now
 
 
 def _forever(action: Callable[[], None]) -> None:

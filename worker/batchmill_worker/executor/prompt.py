@@ -5,6 +5,7 @@ from __future__ import annotations
 import re
 import secrets
 from array import array
+from datetime import datetime
 from typing import TYPE_CHECKING
 
 from batchmill.request import Message, Request
@@ -34,11 +35,11 @@ class PromptBuilder:
         uncut = any_of(text for text in guarded if not specials[text].is_control)
         self._inside_uncut = re.compile(f"(?=(?:{uncut})).", re.DOTALL)
 
-    def build(self, request: Request) -> array[int]:
+    def build(self, request: Request, date: datetime | None = None) -> array[int]:
         """The tokens, with BOS once if the model wants it. A raw prompt may hold special tokens."""
         vocabulary = self._vocabulary
         if request.messages:
-            tokens = self._chat(request.messages)
+            tokens = self._chat(request.messages, date)
         else:
             tokens = vocabulary.tokenize(request.prompt or "", parse_special=True)
         if vocabulary.wants_bos and vocabulary.bos is not None and vocabulary.bos not in tokens[:1]:
@@ -47,7 +48,7 @@ class PromptBuilder:
             raise JobError("empty_prompt", "the prompt has no tokens in this model's vocabulary")
         return tokens
 
-    def _chat(self, messages: list[Message]) -> array[int]:
+    def _chat(self, messages: list[Message], date: datetime | None) -> array[int]:
         """A special token typed in a message passes the template as a stand-in, and stays text."""
         stand_ins: dict[str, str] = {}
 
@@ -55,7 +56,8 @@ class PromptBuilder:
             return stand_ins.setdefault(match[0], secrets.token_hex(16))
 
         text = self._template.render(
-            [{"role": m.role, "content": self._guarded.sub(hide, m.content)} for m in messages]
+            [{"role": m.role, "content": self._guarded.sub(hide, m.content)} for m in messages],
+            date=date,
         )
         if not stand_ins:
             return self._vocabulary.tokenize(text, parse_special=True)

@@ -1,15 +1,15 @@
 """What crosses the pipe between a worker and its executor process.
 
 The worker sends a `Setup` and gets `Ready` or `Refused`. From then on it sends lists of
-`Assignment` and gets a `Report` whenever jobs end, and at intervals while any are running.
+`Assignment` and `Withdrawal`s, and gets a `Report` whenever jobs leave, and at intervals while any
+are running.
 """
 
-from dataclasses import dataclass
+from dataclasses import asdict, dataclass, field, replace
 from pathlib import Path
 
-from batchmill.result import Outcome
-
-MAX_PARALLEL = 256  # llama.cpp's limit on sequences
+from batchmill.request import AttemptKey
+from batchmill.result import Checkpoint, Outcome
 
 
 @dataclass(frozen=True, slots=True)
@@ -27,6 +27,12 @@ class Options:
 class Setup:
     model_path: Path
     options: Options
+    checkpoint_seconds: float = 2
+    gpus: tuple[str, ...] = ()
+    """The devices that it must run on, as CUDA names them. Empty: whatever there is."""
+
+    def pinned_to(self, sizes: "Sizes") -> "Setup":
+        return replace(self, options=replace(self.options, **asdict(sizes)))
 
 
 @dataclass(frozen=True, slots=True)
@@ -41,7 +47,7 @@ class Sizes:
 
 @dataclass(frozen=True, slots=True)
 class Ready:
-    device: str
+    gpu_names: list[str]
     sizes: Sizes
     trained_context: int
 
@@ -52,7 +58,21 @@ class Refused:
 
 
 @dataclass(frozen=True, slots=True)
+class Withdrawal:
+    """Checkpoint these jobs and let go of them."""
+
+    keys: list[AttemptKey]
+
+
+@dataclass(slots=True)
 class Report:
-    outcomes: list[Outcome]
-    generated_tokens: int
-    """Since the last report."""
+    """What has happened since the last one."""
+
+    outcomes: list[Outcome] = field(default_factory=list)
+    checkpoints: list[Checkpoint] = field(default_factory=list)
+    withdrawn: list[AttemptKey] = field(default_factory=list)
+    generated_tokens: int = 0
+    kv_used: int = 0
+
+    def departures(self) -> list[AttemptKey]:
+        return [(outcome.job_id, outcome.attempt) for outcome in self.outcomes] + self.withdrawn

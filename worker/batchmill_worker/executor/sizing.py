@@ -1,37 +1,15 @@
 """Choose the sizes that the user left open."""
 
-import os
-from dataclasses import dataclass
-
-import psutil
-
 from batchmill_worker.executor.errors import SetupError
+from batchmill_worker.executor.machine import Machine
 from batchmill_worker.executor.protocol import Options, Sizes
 
 _PARALLEL = 64
-# A GPU is the worker's own, but for the compute buffers. Main memory is shared with others.
+# A GPU is the worker's own. Main memory is shared with others.
 _GPU_MEMORY_SHARE = 0.85
-_GPU_COMPUTE_BYTES = 2**29
 _CPU_MEMORY_SHARE = 0.4
 # llama.cpp zeroes the whole cache at start, so on a CPU it takes no more than is likely used.
 _CPU_TOKENS_PER_JOB = 1024
-
-
-@dataclass(frozen=True, slots=True)
-class Machine:
-    on_gpu: bool
-    free_bytes: int
-    """Where the KV cache goes, with the model already loaded."""
-    cores: int
-
-
-def this_machine(gpu_free_bytes: list[int]) -> Machine:
-    allowed = len(os.sched_getaffinity(0))
-    cores = min(allowed, psutil.cpu_count(logical=False) or allowed)
-    if gpu_free_bytes:
-        # Layers, and the cache with them, are spread in proportion to free memory.
-        return Machine(True, sum(free - _GPU_COMPUTE_BYTES for free in gpu_free_bytes), cores)
-    return Machine(False, psutil.virtual_memory().available, cores)
 
 
 def choose_sizes(options: Options, machine: Machine, trained: int, cell_bytes: int) -> Sizes:

@@ -2,7 +2,7 @@
 
 import json
 from collections.abc import Mapping, Sequence
-from datetime import datetime
+from datetime import UTC, datetime
 from functools import cached_property
 from typing import Any, ClassVar, NoReturn
 
@@ -40,7 +40,13 @@ class ChatTemplate:
         self._source = source
         self._tokens = {"bos_token": bos_token, "eos_token": eos_token}
 
-    def render(self, messages: Sequence[Mapping[str, str]], *, open_reply: bool = True) -> str:
+    def render(
+        self,
+        messages: Sequence[Mapping[str, str]],
+        *,
+        open_reply: bool = True,
+        date: datetime | None = None,
+    ) -> str:
         if self._source is None:
             raise JobError(
                 "no_chat_template",
@@ -52,6 +58,7 @@ class ChatTemplate:
                 add_generation_prompt=open_reply,
                 tools=None,
                 documents=None,
+                strftime_now=(date or datetime.now(UTC)).strftime,
                 **self._tokens,
             )
         except Exception as error:  # A template is a program, and can raise anything.
@@ -64,7 +71,4 @@ class ChatTemplate:
         )
         environment.filters["tojson"] = _to_json
         environment.globals["raise_exception"] = _raise_exception
-        environment.globals["strftime_now"] = lambda form: (
-            datetime.now().astimezone().strftime(form)
-        )
         return environment.from_string(self._source or "")

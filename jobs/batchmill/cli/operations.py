@@ -1,0 +1,72 @@
+"""The commands that act on a stored batch or job."""
+
+import sys
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import TYPE_CHECKING
+
+import click
+
+from batchmill.cli import options
+from batchmill.cli.options import Values
+from batchmill.cli.terminal import counted, say
+
+if TYPE_CHECKING:
+    from batchmill.handles import Batch, Job
+
+_target = click.argument("target", metavar="BATCH|JOB")
+
+
+@click.command()
+@_target
+@options.producer_settings
+def wait(target: str, given: Values) -> None:
+    """Wait until a batch or job has ended. Exits 1 unless all succeeded."""
+    from batchmill.cli.status import describe
+    from batchmill.result import Result
+
+    with _handle(target, given) as handle:
+        end = handle.wait()
+    if isinstance(end, Result):
+        say(f"{end.job_id} {end.status}" + (f": {end.error.message}" if end.error else ""))
+        sys.exit(0 if end.status == "succeeded" else 1)
+    for label, text in describe(end):
+        say(f"{label:<9}{text}")
+    sys.exit(0 if end.succeeded == end.total else 1)
+
+
+@click.command()
+@_target
+@options.producer_settings
+def cancel(target: str, given: Values) -> None:
+    """Stop the jobs that have not ended. They keep their text so far."""
+    with _handle(target, given) as handle:
+        say(f"{counted(handle.cancel(), 'job')} cancelled")
+
+
+@click.command()
+@_target
+@options.producer_settings
+def retry(target: str, given: Values) -> None:
+    """Queue again the jobs that failed, were cancelled or expired."""
+    with _handle(target, given) as handle:
+        say(f"{counted(handle.retry(), 'job')} queued again")
+
+
+@click.command()
+@_target
+@options.producer_settings
+def delete(target: str, given: Values) -> None:
+    """Remove a batch or a lone job, with its requests and results."""
+    with _handle(target, given) as handle:
+        handle.delete()
+        say(f"{handle.id} deleted")
+
+
+@contextmanager
+def _handle(target: str, given: Values) -> Iterator["Batch | Job"]:
+    from batchmill.client import Client
+    from batchmill.store.ids import is_job_id
+
+    with Client(**given) as client:
+        yield client.job(target) if is_job_id(target) else client.batch(target)

@@ -1,0 +1,185 @@
+"""Take jobs out of the queue or away from their worker, in groups.
+
+A job's result, its state, its lane's counts and its place among the completions commit together.
+"""
+
+from collections import defaultdict
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Any, NamedTuple
+
+from sqlalchemy import ColumnElement, Connection, delete, insert, select, update
+
+from batchmill.result import Failure, Outcome, Status
+from batchmill.store import checkpoints as saved
+from batchmill.store.clock import now
+from batchmill.store.database import Database
+from batchmill.store.tables import (
+    checkpoints,
+    choices,
+    completion_counter,
+    completions,
+    jobs,
+    lanes,
+)
+from batchmill.store.tally import Tally
+
+# PostgreSQL's text cannot hold NUL. On both databases, SQL shows this in its place.
+NUL_STAND_IN = "\N{SYMBOL FOR NULL}"
+
+_WHY_STOPPED: dict[Status, Failure] = {
+    "cancelled": Failure(code="cancelled", message="the job was cancelled"),
+    "expired": Failure(code="expired", message="the job's deadline passed before it ended"),
+}
+
+
+class Locked(NamedTuple):
+    """A job whose row this transaction has locked."""
+
+    id: str
+    attempts: int
+    lane_id: int
+    status: Status
+    stopping: Status | None
+    strikes: int
+    progressed: bool
+    batch_id: str | None
+
+
+class Ended(NamedTuple):
+    job_id: str
+    batch_id: str | None
+    status: Status
+    error: Failure | None
+
+
+class Change:
+    """Gathers what happens to jobs in one transaction."""
+
+    def __init__(self, connection: Connection) -> None:
+        self.connection = connection
+        self.tally = Tally()
+        self.ended: list[Ended] = []
+        self._requeued: list[str] = []
+        self._stopping: defaultdict[Status, list[str]] = defaultdict(list)
+        self._outcomes: list[tuple[Outcome, int]] = []
+        self._unfinished: dict[str, int] = {}
+
+    def lock(
+        self, *which: ColumnElement[bool], limit: int | None = None, wait: bool = True
+    ) -> list[Locked]:
+        """Locks are awaited in the order of the ids, or else not at all."""
+        columns = [jobs.c[name] for name in Locked._fields[:-1]]
+        query = select(*columns, lanes.c.batch_id).join_from(jobs, lanes).where(*which).limit(limit)
+        query = query.order_by(jobs.c.id) if wait else query
+        rows = self.connection.execute(query.with_for_update(of=jobs, skip_locked=not wait))
+        return list(map(Locked._make, rows))
+
+    def finish(self, job: Locked, outcome: Outcome) -> None:
+        self._end(job, "failed" if outcome.error else "succeeded", outcome.error, outcome)
+
+    def fail(self, job: Locked, error: Failure) -> None:
+        self._end(job, "failed", error)
+
+    def stop(self, job: Locked, status: Status) -> None:
+        """Cancel or expire. A running job ends when its worker has saved it and let go."""
+        if job.status == "running":
+            self._stopping[status].append(job.id)
+        else:
+            self._end(job, status, _WHY_STOPPED[status])
+
+    def release(self, job: Locked) -> None:
+        """Take a running job from its worker: back to the queue, unless it was being stopped."""
+        if job.stopping:
+            self._end(job, job.stopping, _WHY_STOPPED[job.stopping])
+        else:
+            self.tally.move(job.lane_id, "running", "queued")
+            self._requeued.append(job.id)
+
+    def write(self) -> None:
+        self._update(self._requeued, status="queued", worker=None)
+        for status, job_ids in self._stopping.items():
+            self._update(job_ids, stopping=status)
+        if self.ended:
+            self._write_ended()
+        self.tally.write(self.connection)
+        if self.ended:
+            self._number_ended()
+
+    def _end(
+        self, job: Locked, status: Status, error: Failure | None, outcome: Outcome | None = None
+    ) -> None:
+        self.tally.move(job.lane_id, job.status, status)
+        self.ended.append(Ended(job.id, job.batch_id, status, error))
+        if outcome and outcome.replies:
+            self._outcomes.append((outcome, job.lane_id))
+        elif job.attempts:
+            self._unfinished[job.id] = job.lane_id
+
+    def _update(self, job_ids: list[str], **values: Any) -> None:
+        if job_ids:
+            self.connection.execute(update(jobs).where(jobs.c.id.in_(job_ids)).values(values))
+
+    def _write_ended(self) -> None:
+        alike: defaultdict[tuple[Status, Failure | None], list[str]] = defaultdict(list)
+        for job in self.ended:
+            alike[job.status, job.error].append(job.job_id)
+        for (status, error), job_ids in alike.items():
+            self._update(
+                job_ids,
+                status=status,
+                stopping=None,
+                finished_at=now(),
+                error_code=error and error.code,
+                error=error and error.message.replace("\0", NUL_STAND_IN),
+            )
+        # A job that ends early keeps what it had checkpointed, as a choice with no finish reason.
+        for outcome in saved.as_outcomes(self.connection, self._unfinished):
+            self._outcomes.append((outcome, self._unfinished[outcome.job_id]))
+        if self._outcomes:
+            rows = [row for entry in self._outcomes for row in self._choice_rows(*entry)]
+            self.connection.execute(insert(choices), rows)
+            job_ids = [outcome.job_id for outcome, _ in self._outcomes]
+            self.connection.execute(delete(checkpoints).where(checkpoints.c.job_id.in_(job_ids)))
+
+    def _choice_rows(self, outcome: Outcome, lane_id: int) -> Iterator[dict[str, Any]]:
+        for index, reply in enumerate(outcome.replies):
+            # The prompt stands on choice 0 alone, so that a column's sum is the true total.
+            usage = {
+                "prompt_tokens": 0 if index else outcome.prompt_tokens,
+                "cached_tokens": 0 if index else outcome.cached_tokens,
+                "completion_tokens": len(reply.token_ids) // 4,
+            }
+            finish = {f"finish_{reply.finish_reason}": 1} if reply.finish_reason else {}
+            self.tally.add(lane_id, **usage, **finish)
+            yield {
+                "job_id": outcome.job_id,
+                "choice_index": index,
+                "finish_reason": reply.finish_reason,
+                "stop_cause": reply.stop_cause,
+                "seed": reply.seed,
+                "text": reply.text.replace("\0", NUL_STAND_IN),
+                "exact_text": reply.text.encode() if "\0" in reply.text else None,
+                "token_ids": reply.token_ids,
+                **usage,
+            }
+
+    def _number_ended(self) -> None:
+        counter, count = completion_counter.c.last, len(self.ended)
+        advance = update(completion_counter).values(last=counter + count).returning(counter)
+        first = self.connection.execute(advance).scalar_one() - count + 1
+        self.connection.execute(
+            insert(completions),
+            [
+                {"number": number, "job_id": job.job_id, "batch_id": job.batch_id}
+                for number, job in enumerate(self.ended, first)
+            ],
+        )
+
+
+@contextmanager
+def changing(database: Database) -> Iterator[Change]:
+    with database.write() as connection:
+        change = Change(connection)
+        yield change
+        change.write()

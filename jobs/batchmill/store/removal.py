@@ -1,0 +1,60 @@
+"""Delete jobs and batches. A batch disappears at once, and its rows in short transactions."""
+
+from sqlalchemy import delete, select, update
+
+from batchmill.errors import InputError
+from batchmill.store import ids
+from batchmill.store.changes import changing
+from batchmill.store.clock import now
+from batchmill.store.database import Database
+from batchmill.store.tables import batches, jobs, lanes
+
+_GROUP = 2000
+_LONG_AGO_SECONDS = -86_400
+
+
+def delete_job(database: Database, job_id: str) -> None:
+    """Its worker, if it has one, drops it at its next renewal."""
+    with changing(database) as change:
+        for job in change.lock(jobs.c.id == job_id):
+            if job.batch_id:
+                raise InputError(f"{job_id} is part of {job.batch_id}; delete the whole batch")
+            change.tally.add(job.lane_id, **{job.status: -1})
+            change.connection.execute(delete(jobs).where(jobs.c.id == job_id))
+
+
+def delete_batch(database: Database, batch_id: str) -> None:
+    """Turn it back into a dead producer's batch, which a sweep removes if this is interrupted."""
+    hidden = {"staged_until": now(_LONG_AGO_SECONDS), "name": None, "key": None}
+    its_lanes = select(lanes.c.id).filter_by(batch_id=batch_id).order_by(lanes.c.id)
+    with database.write() as connection:
+        connection.execute(update(batches).filter_by(id=batch_id).values(hidden))
+        for lane_id in connection.scalars(its_lanes).all():
+            connection.execute(update(lanes).filter_by(id=lane_id).values(queued=0))
+    discard(database, batch_id)
+
+
+def sweep(database: Database) -> None:
+    """Remove what dead producers left behind."""
+    with database.read() as connection:
+        dead = connection.scalars(select(batches.c.id).where(batches.c.staged_until < now())).all()
+    for batch_id in dead:
+        discard(database, batch_id)
+
+
+def discard(database: Database, batch_id: str) -> None:
+    """Delete a batch, unless it has been published."""
+    staged = (batches.c.id == batch_id) & batches.c.staged_until.is_not(None)
+    # With its time in the past, the producer can no longer publish what is left.
+    condemn = update(batches).where(staged).values(staged_until=now(_LONG_AGO_SECONDS))
+    after = ""
+    while True:
+        with changing(database) as change:
+            if not change.connection.execute(condemn).rowcount:
+                return
+            group = change.lock(ids.covered_by(jobs.c.id, batch_id, after), limit=_GROUP)
+            if not group:
+                change.connection.execute(delete(batches).where(staged))
+                return
+            change.connection.execute(delete(jobs).where(jobs.c.id.in_(job.id for job in group)))
+        after = group[-1].id

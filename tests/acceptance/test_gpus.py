@@ -1,0 +1,102 @@
+"""`--gpu`, against a fake NVML, and behind the `gpu` marker against real devices."""
+
+import json
+import subprocess
+
+import psutil
+import pytest
+
+from tests.acceptance.test_real_model import EXPECTED, MODEL, REQUESTS
+from tests.support.commands import executor_of, has_ended, parse_jsonl, wait_until, write_jsonl
+from tests.support.stores import query
+
+TWO_GPUS = {"PROBE_GPUS": 2, "PROBE_CUDA": 1}
+
+
+@pytest.fixture(autouse=True)
+def nothing_inherited(monkeypatch, request):
+    if not request.node.get_closest_marker("gpu"):
+        monkeypatch.delenv("CUDA_VISIBLE_DEVICES", raising=False)
+
+
+@pytest.fixture
+def file(tmp_path):
+    return write_jsonl(
+        tmp_path / "in.jsonl", [{"prompt": "a", "max_tokens": 20, "ignore_eos": True}] * 20
+    )
+
+
+def devices(url):
+    return sorted(row["device"] for row in query(url, "SELECT device FROM workers"))
+
+
+@pytest.mark.parametrize(
+    ("choice", "logged"),
+    [("1", "on GPU 1 (GPU-bbbb):"), ("0,1", "on GPU 0 (GPU-aaaa) + GPU 1 (GPU-bbbb):")],
+)
+def test_the_executor_starts_pinned_by_uuid(shell, file, tiny_model, choice, logged):
+    done = shell.run("run", file, "--model", tiny_model, "--gpu", choice, **TWO_GPUS)
+    assert done.stderr.count(logged) == 1
+
+
+def test_a_gpu_that_cannot_be_used_is_never_a_silent_cpu_run(shell, file, tiny_model):
+    command = ["run", file, "--model", tiny_model]
+    assert "visible here: 0, 1" in shell.refusal(*command, "--gpu", 2, PROBE_GPUS=2)
+    assert "-DGGML_CUDA=on" in shell.refusal(*command, "--gpu", 0, PROBE_GPUS=2)
+    assert "a GPU that llama.cpp cannot use" in shell.run(*command, PROBE_GPUS=2).stderr
+
+
+def test_run_on_all_gpus_shares_the_batch(shell, file, tiny_model, sqlite_url):
+    shell.run(
+        "run", file, "--model", tiny_model, "--gpu", "all", **TWO_GPUS, PROBE_STEP_SECONDS=0.05
+    )
+    assert len(query(sqlite_url, "SELECT DISTINCT worker FROM results")) == 2
+
+
+@pytest.mark.parametrize("stop", ["terminate", "kill"])
+def test_gpu_all_supervises_one_worker_for_each_device(fleet, tiny_model, postgres_url, stop):
+    log = fleet.folder / "calls"
+    rack = fleet.start_worker(tiny_model, "--gpu", "all", **TWO_GPUS, PROBE_LOG=log)
+    both = ["GPU 0 (GPU-aaaa)", "GPU 1 (GPU-bbbb)"]
+    wait_until(lambda: devices(postgres_url) == both)
+    if stop == "terminate":
+        psutil.Process(rack.pid).children()[0].kill()
+        wait_until(lambda: rack.log.read_text().count("is ready") == 3)
+        assert devices(postgres_url) == both
+    assert log.read_text().count("nvmlInit") == 1
+    family = psutil.Process(rack.pid).children(recursive=True)
+    getattr(rack, stop)()
+    assert rack.wait(10) == (0 if stop == "terminate" else -9)
+    wait_until(lambda: all(map(has_ended, family)))
+    assert devices(postgres_url) == []
+
+
+def test_gpu_all_with_a_cpu_build_exits_with_the_fix(fleet, tiny_model):
+    done = fleet.run("worker", "--model", tiny_model, "--gpu", "all", expect=2, PROBE_GPUS=1)
+    assert "-DGGML_CUDA=on" in done.stderr
+
+
+@pytest.mark.gpu
+def test_a_real_gpu_gives_the_reference_replies(shell):
+    file = write_jsonl(shell.folder / "in.jsonl", REQUESTS)
+    done = shell.run("run", file, "--model", MODEL, "--gpu", 0)
+    assert " on GPU 0 (" in done.stderr
+    bodies = [line["response"]["body"] for line in parse_jsonl(done.stdout)]
+    assert [body["choices"][0]["message"]["content"] for body in bodies] == [e[0] for e in EXPECTED]
+
+
+@pytest.mark.gpu
+def test_a_real_worker_is_pinned_and_leaves_the_gpu_when_killed(fleet, tiny_model):
+    def users():
+        asking = ["nvidia-smi", "--query-compute-apps=gpu_uuid", "--format=csv,noheader"]
+        return sorted(subprocess.check_output(asking, text=True).split())
+
+    before = users()
+    worker = fleet.start_worker(tiny_model, "--gpu", 0)
+    assert fleet.client.enqueue("Hi", model="tiny", max_tokens=4).result(60).attempts == 1
+    assert users() == sorted([*before, executor_of(worker).environ()["CUDA_VISIBLE_DEVICES"]])
+    assert json.loads(fleet.run("status", "--json").stdout)["workers"][0]["device"].startswith(
+        "GPU 0"
+    )
+    worker.kill()
+    wait_until(lambda: users() == before)

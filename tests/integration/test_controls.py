@@ -1,0 +1,106 @@
+"""Cancel, deadlines, retry and delete through the client. The tests stand in for the worker."""
+
+from datetime import UTC, datetime, timedelta, timezone
+
+import pytest
+
+from batchmill import Client, Failure, InputError, NotFoundError, Usage
+from batchmill.result import Outcome
+from batchmill.store import claims, controls, leases, outcomes, progress, removal
+from tests.support.stores import checkpoint, query, saved_tokens, success, worker
+
+
+@pytest.fixture(autouse=True)
+def small_groups(monkeypatch):
+    monkeypatch.setattr(controls, "_GROUP", 2)
+    monkeypatch.setattr(removal, "_GROUP", 2)
+
+
+def test_cancel_keeps_partial_text_and_retry_goes_on_from_it(client, database, database_url):
+    batch, other = (client.submit(list("abcdefg"), model=model) for model in ("m", "other"))
+    done, failed, running = claims.claim(database, worker(), 3)
+    broken = Outcome(*failed.key, error=Failure(code="c", message="m"))
+    outcomes.record(database, [success(done), broken], [checkpoint(running, 0, "so")])
+    assert batch.cancel() == 5
+    assert (batch.cancel(), batch.status().running, batch.status().cancelled) == (0, 1, 4)
+    assert leases.renew(database, worker(), {running.key}) == set()
+    outcomes.record(database, (), [checkpoint(running, 2, " far")], [running.key])
+
+    partial = client.job(running.job_id).wait(0)
+    assert (partial.status, partial.text, partial.finish_reason) == ("cancelled", "so far", None)
+    assert partial.usage == Usage(prompt_tokens=10, cached_tokens=4, completion_tokens=6)
+    assert (batch.wait(0).usage.completion_tokens, saved_tokens(database_url)) == (9, 0)
+
+    assert batch.retry() == 6
+    again = claims.claim(database, worker(), 9)
+    assert {job.job_id: len(job.token_ids) // 4 for job in again if job.token_ids} == {
+        running.job_id: 6
+    }
+    outcomes.record(database, [success(job) for job in again])
+    assert [(r.status, r.error) for r in batch.as_completed(0)] == [("succeeded", None)] * 7
+    assert batch.status().usage == Usage(prompt_tokens=70, cached_tokens=28, completion_tokens=21)
+    assert (batch.retry(), other.status().queued) == (0, 7)
+
+
+def test_one_job_of_a_batch_can_be_cancelled_even_if_its_worker_is_dead(client, database):
+    batch = client.submit(["a", "b"], model="m")
+    first, _ = claims.claim(database, worker(lease_seconds=-1), 2)
+    outcomes.record(database, checkpoints=[checkpoint(first, 0, "kept")])
+    assert client.job(first.job_id).cancel() == 1
+    leases.revoke(database)
+    assert client.job(first.job_id).wait(0).text == "kept"
+    assert (batch.status().cancelled, batch.status().queued) == (1, 1)
+
+
+def test_a_job_that_ends_before_its_cancel_arrives_keeps_its_success(client, database):
+    job = client.enqueue("a", model="m")
+    (attempt,) = claims.claim(database, worker(), 1)
+    job.cancel()
+    outcomes.record(database, [success(attempt)])
+    assert job.result(0).text == "ok"
+
+
+def test_jobs_past_their_deadline_are_never_claimed_and_expire_with_no_worker(client, database):
+    east = timezone(timedelta(hours=9))
+    late = client.submit(
+        list("abcde"), model="m", deadline=datetime.now(east) - timedelta(seconds=5)
+    )
+    west = timezone(timedelta(hours=-9))
+    timely = client.enqueue("a", model="m", deadline=datetime.now(west) + timedelta(hours=1))
+    assert [job.job_id for job in claims.claim(database, worker(), 9)] == [timely.id]
+    assert [result.error.code for result in late.as_completed(10)] == ["expired"] * 5
+    assert (
+        client.enqueue("b", model="m", deadline=timedelta(seconds=0.1)).wait(10).status == "expired"
+    )
+    assert late.retry() == len(claims.claim(database, worker(), 9)) == 5
+
+
+@pytest.mark.parametrize(
+    "deadline",
+    [60, timedelta(0), datetime.now(UTC).replace(tzinfo=None)],
+    ids=["number", "zero", "no-zone"],
+)
+def test_a_deadline_that_could_mean_several_things_is_refused(sqlite_url, broker_url, deadline):
+    with Client(sqlite_url, broker_url) as client, pytest.raises(InputError, match="deadline: "):
+        client.enqueue("a", model="m", deadline=deadline)
+
+
+def test_delete_leaves_nothing_and_frees_the_name(client, database, database_url):
+    batch = client.submit(list("abcde"), model="m", name="once")
+    done, running = claims.claim(database, worker(), 2)
+    outcomes.record(database, [success(done)], [checkpoint(running, 0, "x")])
+    lone = client.enqueue("f", model="m")
+    with pytest.raises(InputError, match="delete the whole batch"):
+        client.job(done.job_id).delete()
+    batch.delete()
+    assert query(database_url, "SELECT job_id FROM results") == [{"job_id": lone.id}]
+    lone.delete()
+    assert leases.renew(database, worker(), {running.key}) == set()
+    assert outcomes.record(database, [success(running)]) == []
+    for table in ("batches", "jobs", "inputs", "choices", "checkpoints", "completions"):
+        assert query(database_url, f"SELECT * FROM {table}") == []
+    assert progress.overview(database).queued == {}
+    for wait in (batch.wait, lone.wait):
+        with pytest.raises(NotFoundError):
+            wait()
+    client.submit(["a"], model="m", name="once")

@@ -1,0 +1,139 @@
+"""Checkpoints, lost leases and shares in the store, on both databases."""
+
+import subprocess
+import sys
+from contextlib import closing
+
+import pytest
+
+from batchmill import DatabaseError, JobFailedError, JobRestartedError
+from batchmill.store import claims, leases, outcomes, progress, results
+from batchmill.store.database import Database
+from batchmill_worker import liveness
+from tests.support.commands import wait_until
+from tests.support.stores import add_batch, checkpoint, query, saved_tokens, success, worker
+
+
+def silent(name="silent", **fields):
+    return worker(name, lease_seconds=-1, **fields)
+
+
+def test_the_next_attempt_gets_the_checkpoints_and_a_stale_one_adds_none(database, database_url):
+    add_batch(database, ["x"])
+    (first,) = claims.claim(database, silent(), 1)
+    for _ in range(2):  # as after a commit whose answer was lost
+        outcomes.record(
+            database, checkpoints=[checkpoint(first, 0, "ab"), checkpoint(first, 2, "c")]
+        )
+    leases.revoke(database)
+    (second,) = claims.claim(database, worker(), 1)
+    assert second.token_ids == checkpoint(first, 0, "abc").token_ids
+    outcomes.record(database, checkpoints=[checkpoint(first, 3, "stale")], handed_back=[first.key])
+    assert leases.renew(database, worker(), {first.key, second.key}) == {second.key}
+    assert saved_tokens(database_url) == 3
+    outcomes.record(database, [success(second, "abcd", tokens=4)], [checkpoint(second, 3, "d")])
+    assert saved_tokens(database_url) == 0
+    result = results.of_job(database, second.job_id)
+    assert (result.usage.completion_tokens, result.restarts) == (4, 0)
+
+
+def test_a_stream_has_no_repeat_or_gap_across_workers_a_cancel_and_a_retry(client, database):
+    job = client.enqueue("x", model="m")
+    stream = client.job(job.id).stream(timeout=20)
+    (first,) = claims.claim(database, silent(), 1)
+    outcomes.record(database, checkpoints=[checkpoint(first, 0, "中\0")])
+    assert next(stream) == "中\0"
+    outcomes.record(database, checkpoints=[checkpoint(first, 2, "b")])
+    leases.revoke(database)
+    job.cancel()
+    job.retry()
+    assert next(stream) == "b"
+    (second,) = claims.claim(database, worker(), 1)
+    outcomes.record(database, checkpoints=[checkpoint(second, 3, "c"), checkpoint(second, 4, "d")])
+    assert next(stream) == "cd"
+    outcomes.record(database, [success(second, "中\0bcde")])
+    assert list(stream) == ["e"]
+    assert list(job.stream()) == ["中\0bcde"]
+
+
+def test_another_model_starts_the_job_again_and_its_record_says_so(client, database, database_url):
+    job = client.enqueue("x", model="m")
+    (first,) = claims.claim(database, worker(), 1)
+    outcomes.record(database, checkpoints=[checkpoint(first, 0, "old")], handed_back=[first.key])
+    stream = job.stream(timeout=20)
+    assert next(stream) == "old"
+    (second,) = claims.claim(database, worker("w2", model_fingerprint="fp_2"), 1)
+    assert second.token_ids == b""
+    with pytest.raises(JobRestartedError):
+        next(stream)
+    outcomes.record(database, [success(second, "new")])
+    assert (job.result().restarts, job.result().model_fingerprint) == (1, "fp_2")
+    assert query(database_url, "SELECT restarts FROM results") == [{"restarts": 1}]
+
+
+def test_only_leases_lost_without_progress_spend_the_budget(client, database):
+    job = client.enqueue("x", model="m")
+    for round_ in range(2 * leases.LOST_LEASE_BUDGET):
+        claims.claim(database, worker(), 1)
+        leases.give_up(database, worker())
+        (attempt,) = claims.claim(database, silent(), 1)
+        outcomes.record(database, checkpoints=[checkpoint(attempt, round_, "x")])
+        leases.revoke(database)
+    for _ in range(leases.LOST_LEASE_BUDGET):
+        assert claims.claim(database, silent(), 1)
+        leases.revoke(database)
+    stream = job.stream(timeout=0)
+    assert next(stream) == "x" * 10
+    with pytest.raises(JobFailedError) as raised:
+        next(stream)
+    assert (raised.value.result.error.code, raised.value.result.attempts) == ("worker_lost", 25)
+
+
+def test_a_job_that_kills_every_worker_takes_no_other_with_it(database):
+    batch_id = add_batch(database, list("abcde"))
+    guilty = claims.claim(database, silent(), 9)[2].job_id
+    leases.revoke(database)
+    while jobs := claims.claim(database, silent(), 9) + claims.claim(database, silent(), 9):
+        if guilty in [job.job_id for job in jobs]:
+            leases.revoke(database)
+        else:
+            outcomes.record(database, [success(job) for job in jobs])
+    assert progress.of_batch(database, batch_id).succeeded == 4
+    assert results.of_job(database, guilty).status == "failed"
+
+
+def test_a_worker_frozen_inside_a_transaction_loses_its_locks_with_its_lease(postgres_url):
+    with closing(Database(postgres_url)) as other, closing(Database(postgres_url, "w")) as frozen:
+        add_batch(other, ["x"])
+        (job,) = claims.claim(frozen, silent("w"), 1)
+
+        def freeze():
+            with frozen.write() as connection:
+                leases.extend(connection, worker("w"))
+                connection.exec_driver_sql("SELECT * FROM batchmill.jobs FOR UPDATE")
+                assert wait_until(lambda: leases.revoke(other)) == [job.job_id]
+
+        with pytest.raises(DatabaseError):
+            freeze()
+
+
+def test_a_process_is_taken_for_dead_only_when_that_is_certain():
+    program = "from batchmill_worker.liveness import *; print(this_process(), flush=True); input()"
+    with subprocess.Popen([sys.executable, "-c", program], stdin=-1, stdout=-1, text=True) as child:
+        process = child.stdout.readline().strip()
+        assert not liveness.is_dead(process)
+        assert liveness.is_dead(process + "0"), "its id, but another start"
+        child.kill()
+        wait_until(lambda: liveness.is_dead(process))
+    assert liveness.is_dead(process)
+    assert not liveness.is_dead("another-machine" + process)
+    assert not liveness.is_dead("")
+
+
+def test_a_small_batch_is_split_by_capacity_but_never_left_to_a_stuck_worker(database):
+    small, large = worker("small", capacity=50), worker("large", capacity=150)
+    leases.renew(database, large, ())
+    add_batch(database, ["x"] * 20)
+    assert len(claims.claim(database, small, 50)) == 5
+    assert len(claims.claim(database, small, 45, held=5)) == 1
+    assert len(claims.claim(database, large, 150)) == 14

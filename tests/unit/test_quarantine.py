@@ -1,0 +1,53 @@
+import pytest
+
+from batchmill.request import Assignment
+from batchmill.result import Failure, Outcome
+from batchmill_worker.executor.protocol import Report
+from batchmill_worker.quarantine import RETRY_BUDGET, Quarantine
+from tests.support.stores import checkpoint
+
+
+def assignments(count):
+    return [Assignment(f"{n:02}", 1, "{}", 0) for n in range(count)]
+
+
+@pytest.mark.parametrize("fatal_token", [0, 5])
+@pytest.mark.parametrize("guilty", ["00", "37", "63"])
+def test_only_the_guilty_job_fails_and_endless_others_do_not_delay_that(guilty, fatal_token):
+    jobs = Quarantine()
+    running, deaths, failed = {}, 0, []
+    sent = jobs.add(assignments(64))
+    for _ in range(60):
+        running |= {job.job_id: (job, len(job.token_ids) // 4) for job in sent}
+        if guilty in running and running[guilty][1] == fatal_token:
+            running, deaths = {}, deaths + 1
+            key = jobs.after_death()
+            failed += [key[0]] if key else []
+            report = Report([Outcome(*key, error=Failure(code="", message=""))] if key else [])
+        else:
+            report = Report(checkpoints=[checkpoint(job, n, "x") for job, n in running.values()])
+            running = {name: (job, n + 1) for name, (job, n) in running.items()}
+        sent = jobs.note(report)
+    assert failed == [guilty]
+    assert len(running) == 63
+    assert deaths <= 7 + RETRY_BUDGET
+
+
+def test_a_job_that_makes_progress_between_deaths_never_fails_and_loses_no_checkpoint():
+    jobs = Quarantine()
+    (job,) = jobs.add(assignments(1))
+    for start in range(10):
+        jobs.note(Report(checkpoints=[checkpoint(job, start, "x")]))
+        assert jobs.after_death() is None
+        (resumed,) = jobs.note(Report())
+    assert resumed.token_ids == checkpoint(job, 0, "x" * 10).token_ids
+
+
+def test_new_jobs_wait_until_the_suspects_have_made_progress():
+    jobs = Quarantine()
+    old, new = assignments(2)
+    jobs.add([old])
+    jobs.after_death()
+    assert jobs.add([new]) == []
+    assert jobs.note(Report()) == [old]
+    assert jobs.note(Report(checkpoints=[checkpoint(old, 0, "x")])) == [new]

@@ -1,0 +1,47 @@
+"""Prometheus metrics of one worker."""
+
+from collections.abc import Iterator
+from typing import get_args
+
+from prometheus_client import CollectorRegistry, Metric, start_http_server
+from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily
+from prometheus_client.registry import Collector
+
+from batchmill.errors import InputError
+from batchmill.result import Status
+from batchmill_worker.feed import Feed
+
+
+class _FeedCollector(Collector):
+    def __init__(self, feed: Feed) -> None:
+        self._feed = feed
+
+    def collect(self) -> Iterator[Metric]:
+        feed, activity = self._feed, self._feed.activity
+        labels = {"model": feed.worker.model, "device": feed.worker.device}
+        counter, gauge = CounterMetricFamily, GaugeMetricFamily
+        for kind, name, meaning, value in (
+            (counter, "generated_tokens", "Tokens generated", activity.generated_tokens),
+            (counter, "prompt_tokens", "Prompt tokens of ended jobs", activity.prompt_tokens),
+            (counter, "cached_tokens", "Of those, found in the cache", activity.cached_tokens),
+            (counter, "executor_restarts", "Crashes and hangs", feed.executor.restarts),
+            (gauge, "jobs_held", "Jobs claimed and not yet ended", len(feed.holdings)),
+            (gauge, "kv_used_tokens", "KV cells in use, idle prefixes too", activity.kv_used),
+            (gauge, "kv_size_tokens", "KV cells in all", feed.worker.kv_size),
+        ):
+            family = kind(f"batchmill_{name}", meaning, labels=list(labels))
+            family.add_metric(list(labels.values()), value)
+            yield family
+        ended = counter("batchmill_jobs_ended", "Jobs ended here", labels=[*labels, "status"])
+        for status in get_args(Status)[2:]:
+            ended.add_metric([*labels.values(), status], activity.ended[status])
+        yield ended
+
+
+def serve_metrics(feed: Feed, host: str, port: int) -> None:
+    registry = CollectorRegistry()
+    registry.register(_FeedCollector(feed))
+    try:
+        start_http_server(port, host, registry)
+    except OSError as error:
+        raise InputError(f"cannot serve metrics on {host}:{port}: {error.strerror}") from None

@@ -1,0 +1,70 @@
+"""Commit the executor's reports, in groups and away from the decode loop."""
+
+from collections.abc import Callable
+from queue import SimpleQueue
+
+from batchmill.errors import DatabaseUnavailableError
+from batchmill.store import outcomes
+from batchmill.store.changes import Ended
+from batchmill.store.database import Database
+from batchmill_worker.activity import Activity
+from batchmill_worker.executor.protocol import Report
+from batchmill_worker.holdings import Holdings
+from batchmill_worker.outage import Outage
+from batchmill_worker.supervisor import Supervisor
+
+
+class Recorder:
+    """`collect` and `commit` each take a thread, so that a slow database never stalls a step."""
+
+    def __init__(
+        self,
+        database: Database,
+        holdings: Holdings,
+        activity: Activity,
+        outage: Outage,
+        on_ended: Callable[[list[Ended]], None],
+    ) -> None:
+        self._database = database
+        self._holdings = holdings
+        self._activity = activity
+        self._outage = outage
+        self._on_ended = on_ended
+        self._reports: SimpleQueue[Report | None] = SimpleQueue()
+
+    def collect(self, executor: Supervisor) -> None:
+        try:
+            while report := executor.receive():
+                self._activity.note(report)
+                if report.checkpoints or report.departures():
+                    self._reports.put(report)
+        finally:
+            self._reports.put(None)
+
+    def commit(self) -> None:
+        """Whatever is reported during one commit goes into the next, together."""
+        report = self._reports.get()
+        while report:
+            group = Report()
+            while report:
+                group.outcomes += report.outcomes
+                group.checkpoints += report.checkpoints
+                group.withdrawn += report.withdrawn
+                if self._reports.empty():
+                    break
+                report = self._reports.get()
+            ended = self._record(group)
+            self._holdings.let_go(group.departures())
+            self._activity.ended.update(job.status for job in ended)
+            if ended:
+                self._on_ended(ended)
+            report = report and self._reports.get()
+
+    def _record(self, group: Report) -> list[Ended]:
+        while True:
+            try:
+                return outcomes.record(
+                    self._database, group.outcomes, group.checkpoints, group.withdrawn
+                )
+            except DatabaseUnavailableError as error:
+                self._outage.back_off(error)
