@@ -5,11 +5,12 @@ one model's waiting jobs. Tickets carry nothing and are interchangeable, so Redi
 a lost or repeated one does no harm.
 """
 
+import ssl
 import time
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager, suppress
 from typing import Any
-from urllib.parse import urlsplit
+from urllib.parse import parse_qs, urlsplit
 
 import redis
 from celery import Celery
@@ -21,6 +22,7 @@ from batchmill.errors import BrokerError, InputError
 
 TICKET_TASK = "batchmill.ticket"
 _KEY_PREFIX = "batchmill:"
+_TLS_OPTIONS = {"ssl_ca_certs", "ssl_certfile", "ssl_keyfile"}
 _TIMEOUT_SECONDS = 2
 # How often a waiting client asks SQL when Redis has announced nothing.
 _POLL_SECONDS = 1.0
@@ -55,7 +57,9 @@ class Broker:
         queue = queue_name(model)
         with self._reporting():
             if not self._redis.llen(_KEY_PREFIX + queue):
-                self.app.send_task(TICKET_TASK, queue=queue, ignore_result=True)
+                self.app.send_task(
+                    TICKET_TASK, queue=queue, ignore_result=True, add_to_parent=False
+                )
 
     def announce(self, topics: Iterable[str]) -> None:
         """Wake whoever listens for these batch or job ids."""
@@ -115,11 +119,15 @@ def _location(url: str) -> str:
         # An `@` after the host is the rest of a password, which must not be shown.
         whole = "@" not in parts.path + parts.query + parts.fragment
         numbered = parts.path in ("", "/") or parts.path[1:].isdecimal()
-        if parts.scheme in ("redis", "rediss") and parts.hostname and whole and numbered:
+        known = parse_qs(parts.query).keys() <= (
+            _TLS_OPTIONS if parts.scheme == "rediss" else set()
+        )
+        if parts.scheme in ("redis", "rediss") and parts.hostname and whole and numbered and known:
             return f"{parts.hostname}:{parts.port or 6379}"
     raise InputError(
         "the broker URL must be redis://:PASSWORD@HOST:PORT/NUMBER or rediss://…, "
-        "with any of @ : / ? # % in the password percent-encoded"
+        "with any of @ : / ? # % in the password percent-encoded; "
+        f"only rediss takes options: {', '.join(sorted(_TLS_OPTIONS))}"
     )
 
 
@@ -138,7 +146,7 @@ class _GuestCelery(Celery):
 def _celery_app(url: str) -> Celery:
     """A guest in programs that have their own: never the current app, and under its own keys."""
     app = _GuestCelery("batchmill", set_as_current=False, fixups=[], backend="disabled")
-    app.url = url
+    app.url = url = url.replace(";", "%3B")  # Celery would split it into fail-over URLs
     # Without a source of its own, it would read the module that CELERY_CONFIG_MODULE names.
     app.config_from_object({"broker_url": url}, force=True)
     options: dict[str, Any] = {
@@ -150,6 +158,8 @@ def _celery_app(url: str) -> Celery:
     }
     app.conf.update(
         broker_transport_options=options,
+        # Left to itself, Celery would not check the certificate.
+        broker_use_ssl=url.startswith("rediss") and {"ssl_cert_reqs": ssl.CERT_REQUIRED},
         accept_content=["json"],
         task_ignore_result=True,
         task_publish_retry_policy={"max_retries": 1, "interval_start": 0},

@@ -29,6 +29,9 @@ def upgrade() -> None:
         sa.Column("progressed", sa.Boolean, nullable=False, server_default=sa.false()),
         sa.Column("restarts", sa.Integer, nullable=False, server_default="0"),
     )
+    add_columns(
+        "lanes", sa.Column("private", sa.Boolean, nullable=False, server_default=sa.false())
+    )
     due = sa.text("deadline IS NOT NULL AND finished_at IS NULL")
     op.create_index(
         "ix_jobs_deadline", "jobs", ["deadline"], sqlite_where=due, postgresql_where=due

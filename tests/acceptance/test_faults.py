@@ -9,7 +9,14 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 import redis
 
-from tests.support.commands import executor_of, has_ended, wait_until, write_jsonl
+from tests.support.commands import (
+    KILLED_PRODUCER,
+    executor_of,
+    has_ended,
+    sampled_tokens,
+    wait_until,
+    write_jsonl,
+)
 from tests.support.executors import Executor
 from tests.support.stores import query, saved_tokens
 from tests.support.tiny_models import Vocab, write_scripted_model
@@ -43,10 +50,6 @@ def assert_whole(fleet, batch, count, tokens=TOKENS):
     return results
 
 
-def generated(folder):
-    return sum(int.from_bytes(file.read_bytes(), "little") for file in folder.iterdir())
-
-
 @pytest.fixture
 def counts(tmp_path):
     (tmp_path / "counts").mkdir()
@@ -70,7 +73,7 @@ def test_sigkill_another_worker_resumes_inside_the_generation(fleet, counts):
     pieces += stream
     results = assert_whole(fleet, batch, 3)
     assert "".join(pieces) == results[0].text
-    assert generated(counts) == 3 * TOKENS - saved
+    assert sampled_tokens(counts) == 3 * TOKENS - saved
     assert {result.attempts for result in results} == {2}
 
 
@@ -78,15 +81,18 @@ def test_sigterm_it_checkpoints_hands_back_and_exits(fleet, counts):
     options = ["--checkpoint-seconds", 3600, "--parallel", 2]
     worker = fleet.start_worker(fleet.model, *options, PROBE_COUNTS=counts, **SLOW)
     batch = fleet.client.submit(requests(6), model="m")
-    wait_until(lambda: generated(counts) > 10)
-    worker.terminate()
+    wait_until(lambda: sampled_tokens(counts) > 10)
+    # Slurm and systemd signal every process, and an impatient person signals again.
+    for process in (executor_of(worker), worker, worker, worker):
+        process.terminate()
+        time.sleep(0.005)
     assert worker.wait(10) == 0
     assert (batch.status().queued, batch.status().served_models) == (6, [])
-    assert saved_tokens(fleet.url) == generated(counts)
+    assert saved_tokens(fleet.url) == sampled_tokens(counts)
     assert query(fleet.url, "SELECT DISTINCT strikes FROM jobs") == [{"strikes": 0}]
     fleet.start_worker(fleet.model, PROBE_COUNTS=counts)
     assert_whole(fleet, batch, 6)
-    assert generated(counts) == 6 * TOKENS
+    assert sampled_tokens(counts) == 6 * TOKENS
 
 
 def test_sigterm_is_obeyed_even_with_a_hung_executor_and_no_database(fleet, postgres_server):
@@ -126,7 +132,7 @@ def test_a_job_far_longer_than_the_lease_runs_once(fleet, counts, broker_url):
     with redis.Redis.from_url(broker_url) as server:
         assert server.keys("*unacked*") == []
     (result,) = assert_whole(fleet, batch, 1, 250)
-    assert (result.attempts, generated(counts)) == (1, 250)
+    assert (result.attempts, sampled_tokens(counts)) == (1, 250)
 
 
 @pytest.mark.parametrize(
@@ -174,23 +180,12 @@ def test_postgresql_restarted_workers_hold_their_results_and_clients_wait(
         postgres_server.start()
         assert len(waiting.result()) == 12
     assert_whole(fleet, batch, 12, 40)
-    assert generated(counts) == 12 * 40
+    assert sampled_tokens(counts) == 12 * 40
 
 
 def test_a_producer_killed_during_submit_leaves_no_half_batch(fleet):
     fleet.start_worker(fleet.model)
-    program = """
-import os
-from batchmill import Client
-from batchmill.store import spool, submissions
-submissions.STAGING_SECONDS = 3
-def chunks(self, whole=spool.Spool.chunks):
-    yield next(whole(self))
-    os.kill(os.getpid(), 9)
-spool.Spool.chunks = chunks
-Client().submit(["Hi"] * 3000, model="m")
-"""
-    assert subprocess.run([sys.executable, "-c", program], env=fleet.env).returncode == -9
+    assert subprocess.run([sys.executable, "-c", KILLED_PRODUCER], env=fleet.env).returncode == -9
     assert query(fleet.url, "SELECT DISTINCT attempts FROM jobs") == [{"attempts": 0}]
     assert query(fleet.url, "SELECT * FROM results") == []
     wait_until(lambda: not query(fleet.url, "SELECT id FROM batches"))

@@ -1,10 +1,12 @@
 """Each fault of a user's gets one line, exit status 2, no traceback and no password."""
 
 import socket
+import subprocess
+from pathlib import Path
 
 import pytest
 
-from tests.support.commands import write_jsonl
+from tests.support.commands import PROGRAM, write_jsonl
 from tests.support.servers import free_port
 from tests.support.stores import query
 
@@ -68,6 +70,7 @@ def test_a_database_that_cannot_be_used(shell, file, url, message):
     [
         ("redis://:hunter2@127.0.0.1:{closed}/0", "refused"),
         ("redis://:hunter2@127.0.0.1:{open}/0", "invalid username-password"),
+        ("redis://:hunter2@127.0.0.1:{open}/0?timeout=5", "only rediss takes options"),
         ("redis://:x/hunter2@127.0.0.1:{closed}/0", "percent-encoded"),
     ],
 )
@@ -101,6 +104,13 @@ def test_postgresql_without_the_schema_names_the_cure(shell, empty_postgres_url)
     assert "`batchmill db upgrade`" in shell.refusal("status")
     shell.run("db", "upgrade")
     assert "no batch 'nothing'" in shell.refusal("results", "nothing")
+
+
+def test_a_full_disk_behind_standard_output(shell, file, tiny_model):
+    with Path("/dev/full").open("w") as full:
+        command = [PROGRAM, "count", file, "--model", tiny_model]
+        done = subprocess.run(command, stdout=full, stderr=subprocess.PIPE, text=True)
+    assert (done.returncode, done.stderr) == (2, "error: [Errno 28] No space left on device\n")
 
 
 def test_a_base_install_asked_to_run_names_the_extra(shell, file):

@@ -160,7 +160,7 @@ def test_a_changed_file_model_or_option_is_a_new_batch(shell, rows, sqlite_url):
     file.write_text('\ufeff{ "prompt":"a" }\r\n')
     assert batches_after("--parallel", 2, "-o", "elsewhere.jsonl") == 1
     assert batches_after("--temperature", 0.5) == 2
-    assert batches_after("--context", 99) == 3
+    assert batches_after("--kv-cache", 99) == 3
     write_random_model(shell.folder / "m.gguf", seed=1)
     assert batches_after() == 4
     rows([{"prompt": "b"}])

@@ -77,8 +77,9 @@ def test_a_generation_runs_past_32768_tokens(tmp_path):
 
 
 @pytest.mark.parametrize("prefix_reuse", [False, True])
-def test_a_job_gives_the_same_result_first_last_and_after_a_failed_one(tiny_model, prefix_reuse):
-    executor = Executor(tiny_model, parallel=1, context=200, prefix_reuse=prefix_reuse)
+def test_a_job_gives_the_same_result_first_last_and_after_a_failed_one(tmp_path, prefix_reuse):
+    model = write_random_model(tmp_path / "m.gguf", nan_token=END_OF_TEXT)
+    executor = Executor(model, parallel=1, context=200, prefix_reuse=prefix_reuse)
     job = {"prompt": "Q", "temperature": 0.9, "seed": 5, "max_tokens": 60, "ignore_eos": True}
     first = executor.reply(job)
     executor.run(
@@ -89,7 +90,8 @@ def test_a_job_gives_the_same_result_first_last_and_after_a_failed_one(tiny_mode
         ]
     )
     after_others = executor.reply(job)
-    assert executor.run([{"prompt": "Q" * 300}])[0].error
+    failed = executor.run([{"prompt": "Q" * 300}, {"prompt": "Q<|endoftext|>" + "a" * 90}])
+    assert [o.error.code for o in failed] == ["context_length_exceeded", "invalid_logits"]
     assert first == after_others == executor.reply(job)
     assert executor.reply({**job, "seed": 6}).text != first.text
 

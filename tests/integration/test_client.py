@@ -1,6 +1,7 @@
 """The client on real Redis and both databases. The tests stand in for the worker."""
 
 import pickle
+import ssl
 import subprocess
 import sys
 import threading
@@ -147,6 +148,11 @@ def test_an_unreachable_database_is_a_typed_error_at_first_use(broker_url):
     ):
         client.enqueue("Hi", model="m")
     assert "hunter2" not in str(raised.value)
+
+
+def test_celery_reads_the_broker_url_as_redis_does():
+    connection = dispatch.Broker("rediss://:a;b@127.0.0.1:1/0").app.connection_for_write()
+    assert (connection.password, connection.ssl["ssl_cert_reqs"]) == ("a;b", ssl.CERT_REQUIRED)
 
 
 def test_every_public_name_exists():

@@ -100,10 +100,14 @@ def test_jobs_enqueued_alone_run_in_order_and_have_no_batch(database, database_u
     assert query(database_url, "SELECT DISTINCT batch_id FROM results") == [{"batch_id": None}]
 
 
-def test_a_worker_limited_to_one_batch_takes_nothing_else(database):
-    add_batch(database, ["theirs"])
-    mine = worker(batch_id=add_batch(database, ["mine"]))
-    assert prompts_of(claims.claim(database, mine, 9)) == ["mine"]
+def test_a_run_and_the_workers_keep_off_each_others_batches(database):
+    add_batch(database, ["theirs"] * 2)
+    run = worker("run", batch_id=add_batch(database, ["mine"] * 2, private=True))
+    assert prompts_of(claims.claim(database, worker(), 1)) == ["theirs"]
+    assert progress.of_batch(database, run.batch_id).unserved_models == ["m"]
+    assert prompts_of(claims.claim(database, run, 1)) == ["mine"]
+    assert prompts_of(claims.claim(database, worker(), 9)) == ["theirs"]
+    assert prompts_of(claims.claim(database, run, 9)) == ["mine"]
 
 
 def test_workers_at_once_end_each_job_once_and_a_reader_misses_none(database, database_url):

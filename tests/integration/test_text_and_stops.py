@@ -88,10 +88,20 @@ def test_a_turn_marker_that_has_no_token_ends_a_chat_too(saying):
 
 
 def test_a_template_with_channels_may_open_a_message_inside_its_reply(saying):
-    channels = ("<|start|>", "<|end|>", "<|message|>", "<|return|>", "<|call|>")
-    script = [b"Hmm.", "<|end|>", "<|start|>", b" So:", "<|message|>", b" 42", "<|return|>", b"no"]
+    channels = ("<|start|>", "<|end|>", "<|message|>", "<|return|>", "<|call|>", "<|channel|>")
+    script = [
+        b"Hmm.",
+        "<|end|>",
+        "<|start|>",
+        "<|channel|>",
+        b" So:",
+        "<|message|>",
+        b" 42",
+        "<|return|>",
+        b"no",
+    ]
     executor = saying(script, template=CHANNELS, vocab=Vocab(control=CONTROL + channels))
-    assert summary(executor.reply("Go")) == ("Hmm. So: 42", "stop", "end_token", 7)
+    assert summary(executor.reply("Go")) == ("Hmm. So: 42", "stop", "end_token", 8)
 
 
 def test_ignore_eos_runs_to_the_budget_and_picks_no_end_token(words):

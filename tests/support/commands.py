@@ -13,6 +13,22 @@ from tests.support.servers import free_port
 
 PROGRAM = Path(sys.executable).with_name("batchmill")
 PROBE = Path(__file__).with_name("probe")
+KILLED_PRODUCER = """
+import os
+from batchmill import Client
+from batchmill.store import spool, submissions
+submissions.STAGING_SECONDS = 3
+def chunks(self, whole=spool.Spool.chunks):
+    yield next(whole(self))
+    os.kill(os.getpid(), 9)
+spool.Spool.chunks = chunks
+Client().submit(["Hi"] * 3000, model="m")
+"""
+
+
+def sampled_tokens(folder):
+    """By all the executors that had this folder as PROBE_COUNTS."""
+    return sum(int.from_bytes(file.read_bytes(), "little") for file in folder.iterdir())
 
 
 def wait_until(condition, seconds=30):

@@ -27,11 +27,11 @@ def saved_tokens(url):
     return int(query(url, sql)[0]["tokens"])
 
 
-def add_batch(database, requests, model="m", priority=0, deadline=None, **options):
+def add_batch(database, requests, model="m", priority=0, deadline=None, private=False, **options):
     with Spool() as spool:
         parse_each(requests, spool.add, model=model)
         return submissions.add_batch(
-            database, spool, terms=submissions.Terms(priority, deadline), **options
+            database, spool, terms=submissions.Terms(priority, deadline, private), **options
         )
 
 

@@ -14,7 +14,8 @@ CHATML = (
 # Thinking and answer are two messages of one reply, as in gpt-oss.
 CHANNELS = (
     "{% for m in messages %}"
-    "{% if m.thinking %}<|start|>assistant analysis<|message|>{{ m.thinking }}<|end|>{% endif %}"
+    "{% if m.thinking %}<|start|>assistant<|channel|>analysis<|message|>{{ m.thinking }}<|end|>"
+    "{% endif %}"
     "<|start|>{{ m.role }}<|message|>{{ m.content }}"
     "{{ '<|return|>' if loop.last and m.role == 'assistant' else '<|end|>' }}"
     "{% endfor %}{% if add_generation_prompt %}<|start|>assistant{% endif %}"
@@ -68,7 +69,7 @@ class Vocab:
 
 
 def write_random_model(
-    path, *, vocab=None, template=CHATML, context=4096, seed=0, layers=2, width=64
+    path, *, vocab=None, template=CHATML, context=4096, seed=0, layers=2, width=64, nan_token=None
 ):
     """Every token of the prompt, and its position, bears on the reply."""
     vocab, random = vocab or Vocab(), np.random.default_rng(seed)
@@ -78,6 +79,8 @@ def write_random_model(
 
     size = len(vocab.entries)
     tensors = {"token_embd": matrix(size, 4), "output": matrix(size, 3)}
+    if nan_token is not None:
+        tensors["token_embd"][nan_token] = np.nan
     for layer in range(layers):
         for name in ("attn_q", "attn_k", "attn_v", "attn_output"):
             tensors[f"blk.{layer}.{name}"] = matrix(width, 1.3)

@@ -86,6 +86,11 @@ def test_a_file_as_people_save_it_gives_the_clean_files_requests(read, saved):
         ('{"url": "/v1/embeddings", "body": {}}', "url: must be /v1/chat/completions or"),
         ('{"url": "/v1/completions", "body": {"messages": []}}', "body: needs `prompt`"),
         ('{"url": "/v1/completions"}', "body: must be a JSON object"),
+        ('{"prompt": "x", "url": "page"}', "url: is not a supported field"),
+        (
+            '{"prompt": "x", "custom_id": 3}',
+            "custom_id: '3' is also used by line 3, whose id is its",
+        ),
         ('{"method": "GET", "body": {}}', "method: must be POST"),
         ('{"body": {"prompt": "x"}, "seed": 1}', "seed: does not belong beside `body`"),
         pytest.param("[" * 100_000, "is nested too deeply", id="deep"),

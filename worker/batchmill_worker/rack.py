@@ -11,7 +11,7 @@ import time
 from contextlib import suppress
 from dataclasses import replace
 
-from batchmill.cli.terminal import start_logging
+from batchmill.cli.terminal import interrupt_once, start_logging
 from batchmill.errors import BatchmillError, ModelError
 from batchmill_worker.service import Service, serve
 from batchmill_worker.startup import Post
@@ -79,7 +79,7 @@ def _member_main() -> None:
 
     post, service = pickle.load(sys.stdin.buffer)
     start_logging(timestamps=True)
-    signal.signal(signal.SIGTERM, signal.default_int_handler)
+    interrupt_once()
     threading.Thread(target=stop_with_the_parent, daemon=True).start()
     try:
         serve(post, service)

@@ -1,6 +1,6 @@
 """The commands and their options. Each imports what it needs, so `--help` stays quick."""
 
-import signal
+import os
 import sys
 from collections.abc import Iterator
 from contextlib import closing, contextmanager, suppress
@@ -14,7 +14,7 @@ import click
 
 from batchmill.cli import operations, options
 from batchmill.cli.options import Values
-from batchmill.cli.terminal import counted, say, start_logging
+from batchmill.cli.terminal import counted, interrupt_once, say, start_logging
 from batchmill.errors import BatchmillError, InputError
 from batchmill.names import check_name, default_alias
 
@@ -28,12 +28,18 @@ _REFUSED, _INTERRUPTED = 2, 130
 class _Group(click.Group):
     def invoke(self, ctx: click.Context) -> Any:
         start_logging()
-        # Supervisors stop a process with SIGTERM, and it should leave as tidily as on Ctrl-C.
-        signal.signal(signal.SIGTERM, signal.default_int_handler)
+        interrupt_once()
         try:
             return super().invoke(ctx)
         except BatchmillError as error:
             say(f"error: {error}")
+            sys.exit(_REFUSED)
+        except BrokenPipeError:
+            raise  # the reader has seen enough, and click leaves quietly
+        except OSError as error:
+            say(f"error: {error}")
+            # Python would try standard output once more at exit, and complain again.
+            os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
             sys.exit(_REFUSED)
         except KeyboardInterrupt:
             sys.exit(_INTERRUPTED)

@@ -14,6 +14,7 @@ from batchmill.formats.export import Export
 from batchmill.store import progress, results, submissions
 from batchmill.store.database import Database
 from batchmill.store.spool import Spool
+from batchmill.store.submissions import Terms
 from batchmill_worker.executor.protocol import Options
 from batchmill_worker.feed import Feed
 from batchmill_worker.local import work_until_done
@@ -39,7 +40,9 @@ def run_file(
         if batch_id is None or not progress.of_batch(database, batch_id).done:
             # The model is loaded first, so that a bad one leaves no batch behind.
             executors = [stack.enter_context(start_executor(post)) for post in posts]
-            batch_id = submissions.add_batch(database, spool, name=name, key=key)
+            batch_id = submissions.add_batch(
+                database, spool, name=name, terms=Terms(private=True), key=key
+            )
             feeds = [Feed(*pair, batch_id=batch_id) for pair in zip(posts, executors, strict=True)]
             speed = _work(database, batch_id, feeds)
     return _conclude(database, batch_id, speed, export)
@@ -47,7 +50,14 @@ def run_file(
 
 def _key(spool: Spool, fingerprint: str, name: str | None, options: Options) -> str:
     """What makes two runs the same batch. Options that only set the pace are left out."""
-    parts = [spool.digest(), fingerprint, name, options.context, options.prefix_reuse]
+    # Where no context is given, the size of the cache bounds it.
+    parts = [
+        spool.digest(),
+        fingerprint,
+        name,
+        options.context or options.kv_cache,
+        options.prefix_reuse,
+    ]
     return "run:" + hashlib.sha256(json.dumps(parts).encode()).hexdigest()
 
 

@@ -1,6 +1,7 @@
-"""Messages for people."""
+"""Messages for people, and their Ctrl-C."""
 
 import logging
+import signal
 import sys
 
 
@@ -17,6 +18,21 @@ def say(message: str) -> None:
 
 def counted(count: int, noun: str) -> str:
     return f"{count:,} {noun}{'' if count == 1 else 's'}"
+
+
+_STOP_SIGNALS = (signal.SIGINT, signal.SIGTERM)
+
+
+def interrupt_once() -> None:
+    """The first Ctrl-C or SIGTERM raises `KeyboardInterrupt`. More would only spoil the exit."""
+
+    def interrupt(*_: object) -> None:
+        for number in _STOP_SIGNALS:
+            signal.signal(number, lambda *_: None)
+        raise KeyboardInterrupt
+
+    for number in _STOP_SIGNALS:
+        signal.signal(number, interrupt)
 
 
 class _Handler(logging.Handler):

@@ -31,7 +31,9 @@ class InputFile:
         for number, line in self._lines():
             count += 1
             try:
-                accept(self._request(_parse_line(line), count), f"line {number}")
+                row = _parse_line(line)
+                unnamed = "" if "custom_id" in line else ", whose id is its row number"
+                accept(self._request(row, count), f"line {number}{unnamed}")
             except InputError as error:
                 raise InputError(f"{self.path}, line {number}: {error}") from None
         if not count:
@@ -49,7 +51,7 @@ class InputFile:
             raise InputError(f"{self.path}: {error.strerror}") from None
 
     def _request(self, row: dict[str, Any], row_number: int) -> Request:
-        is_plain = "body" not in row and "url" not in row
+        is_plain = "body" not in row and ("url" not in row or "prompt" in row or "messages" in row)
         fields = row if is_plain else _open_envelope(row)
         defaults = {**self.defaults, "custom_id": str(row_number)}
         request = parse_request(fields, model=self.model, defaults=defaults)
@@ -69,7 +71,7 @@ def _parse_line(line: str) -> dict[str, Any]:
     except json.JSONDecodeError as error:
         raise InputError(
             f"is not JSON ({error.msg.removesuffix(' at')} at column {error.pos + 1}); "
-            "each line must be one whole JSON object"
+            "each line must be one whole JSON object, with no array around them"
         ) from None
     except RecursionError:
         raise InputError("is nested too deeply") from None

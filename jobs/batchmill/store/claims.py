@@ -95,8 +95,8 @@ def claim(
 
 
 def _for(worker: Worker) -> list[ColumnElement[bool]]:
-    limited = [lanes.c.batch_id == worker.batch_id] if worker.batch_id else []
-    return [lanes.c.model == worker.model, lane_has_queued, *limited]
+    mine = lanes.c.batch_id == worker.batch_id if worker.batch_id else ~lanes.c.private
+    return [lanes.c.model == worker.model, lane_has_queued, mine]
 
 
 def _fair_share(connection: Connection, worker: Worker, found: list[_Lane], held: int) -> int:

@@ -95,19 +95,19 @@ def _statuses(connection: Connection, rows: Sequence[Row[*tuple[Any, ...]]]) -> 
     lanes_of: dict[str, list[Row[*tuple[Any, ...]]]] = {row.id: [] for row in rows}
     for lane in connection.execute(select(lanes).where(lanes.c.batch_id.in_(lanes_of))):
         lanes_of[lane.batch_id].append(lane)
-    return [
-        _status(row, lanes_of[row.id], {*served.get(None, ()), *served.get(row.id, ())})
-        for row in rows
-    ]
+    return [_status(row, lanes_of[row.id], served) for row in rows]
 
 
 def _status(
-    batch: Row[*tuple[Any, ...]], its_lanes: list[Row[*tuple[Any, ...]]], served: set[str]
+    batch: Row[*tuple[Any, ...]],
+    its_lanes: list[Row[*tuple[Any, ...]]],
+    served: dict[str | None, list[str]],
 ) -> BatchStatus:
     def total(column: str) -> int:
         return sum(getattr(lane, column) for lane in its_lanes)
 
     counts = {status: total(status) for status in get_args(Status)}
+    models = served.get(batch.id if any(lane.private for lane in its_lanes) else None, [])
     open_models = {lane.model for lane in its_lanes if lane.queued or lane.running}
     return BatchStatus(
         id=batch.id,
@@ -118,6 +118,6 @@ def _status(
         **counts,
         usage=Usage(**{name: total(name) for name in Usage.model_fields}),
         finish_reasons={reason: total(f"finish_{reason}") for reason in get_args(FinishReason)},
-        unserved_models=sorted(open_models - served),
-        served_models=sorted(served),
+        unserved_models=sorted(open_models.difference(models)),
+        served_models=models,
     )

@@ -26,11 +26,13 @@ _MAX_DEADLINE = timedelta(days=36_500)
 
 @dataclass(frozen=True, slots=True)
 class Terms:
-    """When jobs are to run."""
+    """When jobs are to run, and by whom."""
 
     priority: int = 0
     deadline: datetime | timedelta | None = None
     """A moment, or a time from the submit by the database's clock."""
+    private: bool = False
+    """Only a worker that is limited to this batch may take them."""
 
     def __post_init__(self) -> None:
         if type(self.priority) is not int or abs(self.priority) > MAX_PRIORITY:
@@ -123,7 +125,9 @@ def _stage(database: Database, batch_id: str, spool: Spool, terms: Terms) -> dic
         connection.execute(
             insert(batches).values(id=batch_id, created_at=now(), staged_until=now(STAGING_SECONDS))
         )
-        add_lane = insert(lanes).values(batch_id=batch_id, priority=terms.priority)
+        add_lane = insert(lanes).values(
+            batch_id=batch_id, priority=terms.priority, private=terms.private
+        )
         due = terms.due(connection)
         lane_ids = {
             model: connection.execute(add_lane.returning(lanes.c.id), {"model": model}).scalar_one()

@@ -74,6 +74,8 @@ lanes = Table(
     *map(_count, ["queued", "running", "succeeded", "failed", "cancelled", "expired"]),
     *map(_count, ["prompt_tokens", "cached_tokens", "completion_tokens", "reasoning_tokens"]),
     *map(_count, ["finish_stop", "finish_length"]),
+    # `batchmill run` promises its own weights and options, so other workers keep off its batch.
+    Column("private", Boolean, nullable=False, server_default=false()),
     Index("ix_lanes_batch", "batch_id"),
     _partial_index("ix_lanes_waiting", "model", where="queued > 0"),
     _partial_index("ix_lanes_shared", "model", "priority", where="batch_id IS NULL", unique=True),

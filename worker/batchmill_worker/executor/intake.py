@@ -53,7 +53,7 @@ class Intake:
             raise JobError(
                 "context_length_exceeded",
                 f"the prompt has {len(tokens)} tokens, which leaves no room for a reply in the "
-                f"context of {self._context}; shorten it or raise --context",
+                f"context of {self._context}; shorten it or raise --context and --kv-cache",
             )
         banned = [*self._vocabulary.suppressed, *(self._end_tokens if request.ignore_eos else ())]
         limits = Limits(

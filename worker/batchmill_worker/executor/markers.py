@@ -17,7 +17,7 @@ class TurnMarkers:
     ending: frozenset[str] = frozenset()
     """Open a new turn, and so end a reply."""
     spared: frozenset[str] = frozenset()
-    """Stand between turns, but also inside one reply."""
+    """Part the messages inside one reply."""
 
 
 def any_of(texts: Iterable[str]) -> str:
@@ -48,6 +48,9 @@ def find_turn_markers(
         found.add(("\n" if "\n" in user_header else "") + user_header.strip().partition("\n")[0])
     inside = _inside_a_reply(template, question, answer | thinking)
     spared = frozenset(text for text in found if text in inside)
+    if spared:
+        # The reply is made of several messages, and the rest of their headers is no text either.
+        spared |= {text for text in specials if text.strip() and text in inside}
     return TurnMarkers(ending=frozenset(found) - spared, spared=spared)
 
 

@@ -1,6 +1,7 @@
 """The executor process: set up once, then step for as long as there is work."""
 
 import os
+import signal
 import sys
 import threading
 import time
@@ -109,4 +110,6 @@ def _then_exit(work: Callable[[], None]) -> NoReturn:
 
 
 def main() -> NoReturn:
+    # Slurm and systemd signal every process of a job, and the worker still needs a last checkpoint.
+    signal.signal(signal.SIGTERM, signal.SIG_IGN)
     _then_exit(lambda: serve(Connection(int(sys.argv[1]))))
