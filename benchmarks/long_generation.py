@@ -1,49 +1,61 @@
-"""The time per token inside and outside llama.cpp, along one generation on a tiny model."""
+"""The time per token outside llama.cpp, along one very long generation.
+
+The model is replaced by fixed logits. Beside a real one the same code slows as the KV cache grows,
+because each step then pushes it out of the processor's caches; `--real` shows that.
+"""
 
 import argparse
 import tempfile
 import time
 from pathlib import Path
 
+import numpy as np
+
 from batchmill import Request
 from batchmill.request import Assignment
 from batchmill_worker.executor import llama
 from batchmill_worker.executor.process import set_up
 from batchmill_worker.executor.protocol import Options, Setup
-from tests.support.tiny_models import write_random_model
+from tests.support.tiny_models import Vocab, write_random_model
 
 WINDOWS = 8
+CHECKPOINT_TOKENS = 100
 
 
 def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--tokens", type=int, default=64_000)
-    tokens = parser.parse_args().tokens
+    parser = argparse.ArgumentParser(description=__doc__.partition("\n")[0])
+    parser.add_argument("--tokens", type=int, default=1_000_000)
+    parser.add_argument("--real", action="store_true", help="decode with a tiny model")
+    arguments = parser.parse_args()
+    tokens = arguments.tokens
     with tempfile.TemporaryDirectory() as folder:
         model = write_random_model(Path(folder, "m.gguf"), context=tokens + 9, layers=1, width=32)
         _, intake, engine = set_up(Setup(model, Options(parallel=1, threads=1)))
     request = Request(prompt="a", max_tokens=tokens, ignore_eos=True, stop=["never written"])
     engine.scheduler.add(intake.prepare([Assignment("job", 1, request.model_dump_json(), 0)])[0])
 
-    inside, process = 0.0, llama.lib.llama_process
+    logits = np.zeros((1, len(Vocab().entries)), np.float32)
+    inside, decode = 0.0, llama.Context.decode
 
-    def timed(*arguments):
+    def timed(context, chunks):
         nonlocal inside
         start = time.perf_counter()
-        code = process(*arguments)
+        rows = decode(context, chunks) if arguments.real else logits.copy()
         inside += time.perf_counter() - start
-        return code
+        return rows
 
-    llama.lib.llama_process = timed
+    llama.Context.decode = timed
     window = tokens // WINDOWS
-    print("up to token  µs inside  µs outside")
+    print("up to token  µs decoding  µs outside")
     for _ in range(WINDOWS):
         inside, start = 0.0, time.perf_counter()
-        for _ in range(window):
+        for step in range(window):
             engine.step()
+            if step % CHECKPOINT_TOKENS == 0:
+                engine.checkpoints()
         outside = time.perf_counter() - start - inside
         row = (engine.generated_tokens, inside / window * 1e6, outside / window * 1e6)
-        print("{:>11,}{:>11.0f}{:>12.1f}".format(*row), flush=True)
+        print("{:>11,}{:>13.0f}{:>12.1f}".format(*row), flush=True)
 
 
 if __name__ == "__main__":

@@ -2,16 +2,11 @@
 
 import argparse
 import random
-import tempfile
-from contextlib import closing
-from pathlib import Path
 
 import psutil
 
-from batchmill import Client
+from benchmarks.fleet import running_fleet
 from benchmarks.workloads import problem
-from tests.support.commands import Shell
-from tests.support.servers import PostgresServer, RedisServer
 from tests.support.tiny_models import write_random_model
 
 ROUNDS = 8
@@ -24,16 +19,9 @@ def main() -> None:
     parser.add_argument("--model", help="default: a tiny one with made-up weights")
     arguments = parser.parse_args()
     pick = random.Random(0)
-    with (
-        tempfile.TemporaryDirectory() as folder,
-        RedisServer() as redis,
-        PostgresServer() as postgres,
-        closing(Shell(Path(folder))) as shell,
-        Client(url := postgres.create_database(), redis.url) as client,
-    ):
-        shell.env |= {"BATCHMILL_DATABASE_URL": url, "BATCHMILL_BROKER_URL": redis.url}
-        shell.run("db", "upgrade")
-        model = arguments.model or write_random_model(Path(folder, "tiny.gguf"))
+    with running_fleet() as fleet:
+        shell, client = fleet.shell, fleet.client
+        model = arguments.model or write_random_model(shell.folder / "tiny.gguf")
         worker = psutil.Process(shell.start_worker(model, "--alias", "m").pid)
         done = 0
         print("   jobs  worker MB  executor MB")

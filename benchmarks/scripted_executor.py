@@ -1,0 +1,31 @@
+"""A `batchmill worker` whose executor answers at once, so that only the dispatch is measured."""
+
+import sys
+from contextlib import suppress
+from multiprocessing.connection import Connection
+
+from batchmill.result import Outcome, Reply
+from batchmill_worker import child
+from batchmill_worker.executor.protocol import Ready, Report, Sizes
+
+TOKENS = 128
+
+
+def answer(pipe: Connection) -> None:
+    setup = pipe.recv()
+    pipe.send(Ready([], Sizes(setup.options.parallel, 4096, 4096, 1), 4096))
+    reply = Reply("word " * TOKENS, bytes(4 * TOKENS), "stop", "end_token", 0)
+    while True:
+        if isinstance(jobs := pipe.recv(), list):
+            outcomes = [Outcome(*job.key, (reply,), prompt_tokens=60) for job in jobs]
+            pipe.send(Report(outcomes, generated_tokens=TOKENS * len(jobs)))
+
+
+if __name__ == "__main__":
+    if sys.argv[1] == "worker":
+        from batchmill.cli import main
+
+        child._COMMAND[:] = [sys.executable, __file__]
+        main()
+    with suppress(EOFError):
+        answer(Connection(int(sys.argv[1])))
