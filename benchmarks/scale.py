@@ -67,6 +67,7 @@ def throughput_and_wake_up(fleet: Fleet, jobs: int) -> None:
         seconds = stores.query(fleet.database_url, sql)[0]["span"].total_seconds()
         print(f"claimed and finished: {batch.status().succeeded / seconds:,.0f} jobs/s")
         print(f"PostgreSQL CPU for each job: {cpu / jobs * 1e6:,.0f} µs")
+        fleet.client.enqueue("Warm up the client.", model="fast").result(10)
         delays = []
         for n in range(30):
             time.sleep(0.1 + n % 7 * 0.05)
@@ -98,9 +99,8 @@ def steady_costs(fleet: Fleet, database: Database) -> None:
         time.sleep(2)
         cpu = postgres_cpu_seconds(fleet)
         time.sleep(10)
-        print(
-            f"PostgreSQL CPU for a worker's polling: {(postgres_cpu_seconds(fleet) - cpu) * 100:.0f} ms/s"
-        )
+        used = postgres_cpu_seconds(fleet) - cpu
+        print(f"PostgreSQL CPU for a worker's polling: {used * 100:.0f} ms/s")
 
 
 def deep_queue(fleet: Fleet, database: Database, waiting: int) -> None:

@@ -30,8 +30,6 @@ class TicketDesk:
     def __init__(self, broker: Broker, feed: Feed) -> None:
         self._feed = feed
         self._waiting = threading.Lock()
-        self._counting = threading.Lock()
-        self._feeding = 0
         self._failure: Exception | None = None
         self.claimed = threading.Event()
         """Set whenever a task has claimed jobs, and so no longer waits."""
@@ -44,7 +42,7 @@ class TicketDesk:
         )
         # Pool threads look their task up in the default app. This process is batchmill's own.
         app.set_default()
-        app.task(name=TICKET_TASK, shared=False, lazy=False)(self._redeem)
+        self._task = app.task(name=TICKET_TASK, shared=False, lazy=False)(self._redeem)
         self._controller = _Controller(
             app=app,
             hostname=f"batchmill@{feed.worker.id}",
@@ -55,7 +53,6 @@ class TicketDesk:
             without_mingle=True,
             without_gossip=True,
         )
-        self._controller.allow_tasks(1)
         self._thread = threading.Thread(target=self._controller.start, daemon=True)
 
     def __enter__(self) -> Self:
@@ -81,13 +78,10 @@ class TicketDesk:
     def _redeem(self) -> int:
         """Returns the number of jobs that this ticket brought."""
         claim = self._claim_when_there_is_room()
+        self._controller.make_way(self._task.request.id)
         if claim.size:
-            self._count_feeding(+1)
             self.claimed.set()
             claim.wait()
-            self._count_feeding(-1)
-        else:
-            self._controller.wake()
         return claim.size
 
     def _claim_when_there_is_room(self) -> Claim:
@@ -104,22 +98,27 @@ class TicketDesk:
         finally:
             self._waiting.release()
 
-    def _count_feeding(self, change: int) -> None:
-        with self._counting:
-            self._feeding += change
-            self._controller.allow_tasks(self._feeding + 1)
-
 
 class _Controller(WorkController):
-    """A Celery worker whose limit on tasks can change at once, from any thread."""
+    """A Celery worker that fetches a task only when every other has made way."""
 
     def on_before_init(self, **_: Any) -> None:
         self._bell, self._button = socket.socketpair()
         self._button.setblocking(False)
+        self._made_way: set[str | None] = set()
 
-    def allow_tasks(self, count: int) -> None:
-        # With `worker_disable_prefetch`, Celery fetches only while it has fewer tasks than this.
-        self.max_concurrency = count
+    @property
+    def max_concurrency(self) -> int:
+        """With `worker_disable_prefetch`, Celery fetches only while it has fewer tasks."""
+        self._made_way -= {task for task in self._made_way.copy() if task not in state.requests}
+        return len(self._made_way) + 1
+
+    @max_concurrency.setter
+    def max_concurrency(self, _: int | None) -> None:
+        """Celery sets it for its autoscaler, which is not used."""
+
+    def make_way(self, task_id: str | None) -> None:
+        self._made_way.add(task_id)
         self.wake()
 
     def wake(self) -> None:

@@ -8,12 +8,13 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Any, NamedTuple
 
-from sqlalchemy import ColumnElement, Connection, delete, insert, select, update
+from sqlalchemy import ColumnElement, Connection, delete, select, update
 
 from batchmill.result import Failure, Outcome, Status
 from batchmill.store import checkpoints as saved
+from batchmill.store.among import among
 from batchmill.store.clock import now
-from batchmill.store.database import Database
+from batchmill.store.database import Database, insert_many
 from batchmill.store.tables import (
     checkpoints,
     choices,
@@ -118,7 +119,7 @@ class Change:
 
     def _update(self, job_ids: list[str], **values: Any) -> None:
         if job_ids:
-            self.connection.execute(update(jobs).where(jobs.c.id.in_(job_ids)).values(values))
+            self.connection.execute(update(jobs).where(among(jobs.c.id, job_ids)).values(values))
 
     def _write_ended(self) -> None:
         alike: defaultdict[tuple[Status, Failure | None], list[str]] = defaultdict(list)
@@ -138,9 +139,9 @@ class Change:
             self._outcomes.append((outcome, self._unfinished[outcome.job_id]))
         if self._outcomes:
             rows = [row for entry in self._outcomes for row in self._choice_rows(*entry)]
-            self.connection.execute(insert(choices), rows)
+            insert_many(self.connection, choices, rows)
             job_ids = [outcome.job_id for outcome, _ in self._outcomes]
-            self.connection.execute(delete(checkpoints).where(checkpoints.c.job_id.in_(job_ids)))
+            self.connection.execute(delete(checkpoints).where(among(checkpoints.c.job_id, job_ids)))
 
     def _choice_rows(self, outcome: Outcome, lane_id: int) -> Iterator[dict[str, Any]]:
         for index, reply in enumerate(outcome.replies):
@@ -168,8 +169,9 @@ class Change:
         counter, count = completion_counter.c.last, len(self.ended)
         advance = update(completion_counter).values(last=counter + count).returning(counter)
         first = self.connection.execute(advance).scalar_one() - count + 1
-        self.connection.execute(
-            insert(completions),
+        insert_many(
+            self.connection,
+            completions,
             [
                 {"number": number, "job_id": job.job_id, "batch_id": job.batch_id}
                 for number, job in enumerate(self.ended, first)

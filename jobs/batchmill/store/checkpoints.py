@@ -6,6 +6,7 @@ from itertools import groupby
 from sqlalchemy import Connection, select
 
 from batchmill.result import Checkpoint, Outcome, Reply
+from batchmill.store.among import among
 from batchmill.store.database import Database, upsert
 from batchmill.store.tables import checkpoints, inputs, jobs
 
@@ -36,7 +37,7 @@ def as_outcomes(connection: Connection, job_ids: Collection[str]) -> Iterator[Ou
     rows = connection.execute(
         select(checkpoints, jobs.c.attempts, inputs.c.seed)
         .select_from(checkpoints.join(jobs).join(inputs))
-        .where(checkpoints.c.job_id.in_(job_ids))
+        .where(among(checkpoints.c.job_id, job_ids))
         .order_by(checkpoints.c.job_id, checkpoints.c.token_start)
     ).all()
     for job_id, group in groupby(rows, lambda row: row.job_id):

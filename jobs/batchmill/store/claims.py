@@ -11,6 +11,7 @@ from sqlalchemy import ColumnElement, Connection, delete, func, or_, select, upd
 from batchmill.request import Assignment
 from batchmill.store import checkpoints as saved
 from batchmill.store import leases
+from batchmill.store.among import among
 from batchmill.store.clock import now
 from batchmill.store.database import Database
 from batchmill.store.leases import Worker
@@ -142,7 +143,7 @@ def _take(connection: Connection, worker: Worker, lane_id: int, limit: int) -> l
     job_ids = [row.id for row in rows]
     connection.execute(
         update(jobs)
-        .where(jobs.c.id.in_(job_ids))
+        .where(among(jobs.c.id, job_ids))
         .values(
             status="running",
             attempts=jobs.c.attempts + 1,
@@ -163,8 +164,8 @@ def _holds_a_suspect(connection: Connection, worker: Worker) -> bool:
 def _restart(connection: Connection, job_ids: list[str]) -> None:
     """Tokens that another model made are not continued."""
     if job_ids:
-        drop = delete(checkpoints).where(checkpoints.c.job_id.in_(job_ids))
-        had_some = jobs.c.id.in_(set(connection.scalars(drop.returning(checkpoints.c.job_id))))
+        drop = delete(checkpoints).where(among(checkpoints.c.job_id, job_ids))
+        had_some = among(jobs.c.id, set(connection.scalars(drop.returning(checkpoints.c.job_id))))
         connection.execute(update(jobs).where(had_some).values(restarts=jobs.c.restarts + 1))
 
 
@@ -174,7 +175,7 @@ def _assignments(connection: Connection, job_ids: list[str]) -> list[Assignment]
     rows = connection.execute(
         select(*jobs.c["id", "attempts", "created_at"], *inputs.c["body", "seed"], lanes.c.priority)
         .select_from(jobs.join(inputs).join(lanes))
-        .where(jobs.c.id.in_(job_ids))
+        .where(among(jobs.c.id, job_ids))
         .order_by(jobs.c.id)
     ).all()
     so_far = {

@@ -7,6 +7,7 @@ from sqlalchemy import ColumnElement, delete, select, update
 from batchmill.result import Checkpoint
 from batchmill.store import checkpoints as saved
 from batchmill.store import ids
+from batchmill.store.among import among
 from batchmill.store.changes import Change, Locked, changing
 from batchmill.store.clock import now
 from batchmill.store.database import Database
@@ -77,7 +78,9 @@ def _reopen(change: Change, group: list[Locked]) -> None:
     """What a job had generated becomes its checkpoint, so that no token is paid for twice."""
     lane_of = {job.id: job.lane_id for job in group}
     execute = change.connection.execute
-    partial = execute(delete(choices).where(choices.c.job_id.in_(lane_of)).returning(choices)).all()
+    partial = execute(
+        delete(choices).where(among(choices.c.job_id, lane_of)).returning(choices)
+    ).all()
     saved.append(
         change.connection,
         [
@@ -100,8 +103,8 @@ def _reopen(change: Change, group: list[Locked]) -> None:
         change.tally.add(lane_of[row.job_id], **{name: -getattr(row, name) for name in usage})
     for job in group:
         change.tally.move(job.lane_id, job.status, "queued")
-    execute(delete(completions).where(completions.c.job_id.in_(lane_of)))
+    execute(delete(completions).where(among(completions.c.job_id, lane_of)))
     cleared = dict.fromkeys(["finished_at", "error", "error_code", "deadline", "worker"])
     execute(
-        update(jobs).where(jobs.c.id.in_(lane_of)).values(status="queued", strikes=0, **cleared)
+        update(jobs).where(among(jobs.c.id, lane_of)).values(status="queued", strikes=0, **cleared)
     )

@@ -3,11 +3,22 @@
 import sqlite3
 import threading
 import time
-from collections.abc import Collection, Iterator
-from contextlib import contextmanager
+from collections.abc import Collection, Iterator, Mapping, Sequence
+from contextlib import closing, contextmanager
 from pathlib import Path
 
-from sqlalchemy import URL, Connection, Engine, Table, create_engine, event, exc, make_url, text
+from sqlalchemy import (
+    URL,
+    Connection,
+    Engine,
+    Table,
+    create_engine,
+    event,
+    exc,
+    insert,
+    make_url,
+    text,
+)
 from sqlalchemy.dialects import postgresql, sqlite
 
 from batchmill.errors import DatabaseError, DatabaseUnavailableError, InputError
@@ -108,6 +119,21 @@ def end_sessions(connection: Connection, session_names: Collection[str]) -> None
 def upsert(connection: Connection, table: Table) -> postgresql.Insert | sqlite.Insert:
     """An INSERT that has the `on_conflict_*` methods."""
     return (sqlite if connection.dialect.name == "sqlite" else postgresql).insert(table)  # type: ignore[no-any-return]
+
+
+def insert_many(connection: Connection, table: Table, rows: Sequence[Mapping[str, object]]) -> None:
+    """Rows with the same keys. On PostgreSQL, COPY costs half of what INSERT does, at both ends."""
+    if connection.dialect.name == "sqlite":
+        connection.execute(insert(table), rows)
+        return
+    statement = f"COPY {schema.POSTGRESQL_SCHEMA}.{table.name} ({', '.join(rows[0])}) FROM STDIN"
+    driver_error = connection.dialect.loaded_dbapi.Error
+    try:
+        with closing(connection.connection.cursor()) as cursor, cursor.copy(statement) as copy:
+            for row in rows:
+                copy.write_row(tuple(row.values()))
+    except driver_error as error:
+        raise exc.DBAPIError.instance(statement, None, error, driver_error) from error
 
 
 def _parse_url(given: str) -> URL:

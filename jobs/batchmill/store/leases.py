@@ -7,6 +7,7 @@ from sqlalchemy import ColumnElement, Connection, delete, select, update
 
 from batchmill.request import AttemptKey
 from batchmill.result import Failure
+from batchmill.store.among import among
 from batchmill.store.changes import changing
 from batchmill.store.clock import now
 from batchmill.store.database import Database, end_sessions, upsert
@@ -67,7 +68,7 @@ def renew(
         rows = change.connection.execute(select(*jobs.c["id", "attempts", "stopping"]).where(*mine))
         stopping = {(job_id, attempt): status for job_id, attempt, status in rows}
         if unknown := [key[0] for key in stopping if key not in known]:
-            for job in change.lock(jobs.c.id.in_(unknown), *mine):
+            for job in change.lock(among(jobs.c.id, unknown), *mine):
                 change.release(job)
     return {key for key, status in stopping.items() if key in known and not status}
 
@@ -97,8 +98,8 @@ def revoke(database: Database, is_dead: Callable[[str], bool] = lambda _: False)
         query = select(workers.c.id).where(expired | workers.c.id.in_(dead))
         gone = change.connection.scalars(query.with_for_update(skip_locked=True)).all()
         change.connection.execute(delete(workers).where(workers.c.id.in_(gone)))
-        lost = change.lock(jobs.c.worker.in_(gone), has_status("running"))
-        struck = jobs.c.id.in_([job.id for job in lost if not job.progressed])
+        lost = change.lock(among(jobs.c.worker, gone), has_status("running"))
+        struck = among(jobs.c.id, [job.id for job in lost if not job.progressed])
         change.connection.execute(update(jobs).where(struck).values(strikes=jobs.c.strikes + 1))
         for job in lost:
             if job.stopping or job.progressed or job.strikes + 1 < LOST_LEASE_BUDGET:

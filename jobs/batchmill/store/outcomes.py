@@ -7,6 +7,7 @@ from sqlalchemy import update
 from batchmill.request import AttemptKey
 from batchmill.result import Checkpoint, Outcome
 from batchmill.store import checkpoints as saved
+from batchmill.store.among import among
 from batchmill.store.changes import Ended, changing
 from batchmill.store.database import Database
 from batchmill.store.tables import has_status, jobs
@@ -22,7 +23,7 @@ def record(
     job_ids = {job_id for job_id, _ in handed_back}
     job_ids.update((o.job_id for o in outcomes), (c.job_id for c in checkpoints))
     with changing(database) as change:
-        locked = change.lock(jobs.c.id.in_(job_ids), has_status("running"))
+        locked = change.lock(among(jobs.c.id, job_ids), has_status("running"))
         held = {(job.id, job.attempts): job for job in locked}
         for outcome in outcomes:
             if outcome.replies and (job := held.pop((outcome.job_id, outcome.attempt), None)):
@@ -31,7 +32,9 @@ def record(
         accepted = [item for item in checkpoints if (item.job_id, item.attempt) in held]
         saved.append(change.connection, accepted)
         if first := {c.job_id for c in accepted if not held[c.job_id, c.attempt].progressed}:
-            progress = update(jobs).where(jobs.c.id.in_(first)).values(progressed=True, strikes=0)
+            progress = (
+                update(jobs).where(among(jobs.c.id, first)).values(progressed=True, strikes=0)
+            )
             change.connection.execute(progress)
         for outcome in outcomes:
             if job := held.pop((outcome.job_id, outcome.attempt), None):

@@ -4,6 +4,7 @@ from sqlalchemy import delete, select, update
 
 from batchmill.errors import InputError
 from batchmill.store import ids
+from batchmill.store.among import among
 from batchmill.store.changes import changing
 from batchmill.store.clock import now
 from batchmill.store.database import Database
@@ -56,5 +57,7 @@ def discard(database: Database, batch_id: str) -> None:
             if not group:
                 change.connection.execute(delete(batches).where(staged))
                 return
-            change.connection.execute(delete(jobs).where(jobs.c.id.in_(job.id for job in group)))
+            change.connection.execute(
+                delete(jobs).where(among(jobs.c.id, [job.id for job in group]))
+            )
         after = group[-1].id

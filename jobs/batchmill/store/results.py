@@ -10,6 +10,7 @@ from sqlalchemy import Connection, Row, select
 from batchmill.errors import NotFoundError
 from batchmill.result import Choice, Failure, Result, Usage
 from batchmill.store import ids
+from batchmill.store.among import among
 from batchmill.store.database import Database
 from batchmill.store.tables import batches, choices, completions, has_status, inputs, jobs, lanes
 
@@ -80,14 +81,14 @@ def _load(connection: Connection, job_ids: Sequence[str]) -> list[Result]:
             jobs, lanes.c.batch_id, lanes.c.model, *inputs.c["custom_id", "endpoint", "metadata"]
         )
         .select_from(jobs.join(lanes).join(inputs))
-        .where(jobs.c.id.in_(job_ids), jobs.c.finished_at.is_not(None))
+        .where(among(jobs.c.id, job_ids), jobs.c.finished_at.is_not(None))
     )
     found = {row.id: row for row in connection.execute(job_query)}
     if not found:
         return []
     choice_query = (
         select(*(column for column in choices.c if column is not choices.c.token_ids))
-        .where(choices.c.job_id.in_(found))
+        .where(among(choices.c.job_id, found))
         .order_by(choices.c.job_id, choices.c.choice_index)
     )
     choices_of = defaultdict(list)

@@ -13,7 +13,7 @@ from batchmill.names import check_name
 from batchmill.request import Request
 from batchmill.store import ids, removal
 from batchmill.store.clock import now
-from batchmill.store.database import Database, upsert
+from batchmill.store.database import Database, insert_many, upsert
 from batchmill.store.spool import JobRow, Spool
 from batchmill.store.tables import batches, inputs, jobs, lanes
 from batchmill.store.tally import Tally
@@ -157,15 +157,22 @@ def _insert_jobs(
     lane_ids: dict[str, int],
     deadline: datetime | None,
 ) -> None:
-    connection.execute(
-        insert(jobs).values(status="queued", created_at=now(), deadline=deadline),
+    common = {
+        "status": "queued",
+        "created_at": connection.scalar(select(now())),
+        "deadline": deadline,
+    }
+    insert_many(
+        connection,
+        jobs,
         [
-            {"id": job_id, "lane_id": lane_ids[row.model], "sort_key": row.sort_key}
+            {"id": job_id, "lane_id": lane_ids[row.model], "sort_key": row.sort_key, **common}
             for job_id, _, row in rows
         ],
     )
-    connection.execute(
-        insert(inputs),
+    insert_many(
+        connection,
+        inputs,
         [
             {
                 "job_id": job_id,
