@@ -26,6 +26,18 @@ from batchmill.store import schema
 
 _CONNECT_SECONDS = 4
 _BUSY_SECONDS = 60
+# Every statement here is written for an index. A submit can multiply a table's size in seconds, and
+# until PostgreSQL has analysed it again, its planner would choose to read all of it for each claim.
+_USE_INDEXES = "SELECT " + ", ".join(
+    f"set_config('{name}', 'off', true)"
+    for name in (
+        "enable_seqscan",
+        "enable_bitmapscan",
+        "enable_hashjoin",
+        "enable_mergejoin",
+        "jit",
+    )
+)
 # Alembic keeps the migration that is running in module globals.
 _migrating = threading.Lock()
 
@@ -89,6 +101,8 @@ class Database:
                 if self.is_sqlite:
                     # A deferred transaction that turns to writing fails at once under contention.
                     connection.exec_driver_sql("BEGIN IMMEDIATE" if write else "BEGIN")
+                else:
+                    connection.exec_driver_sql(_USE_INDEXES)
                 yield connection
         except exc.IntegrityError:
             raise
