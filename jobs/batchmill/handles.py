@@ -32,7 +32,6 @@ class Link:
         self.database = database
         self.broker = broker
         self._warned_of_broker = False
-        self._next_expiry = 0.0
 
     def wake_workers(self, models: Iterable[str]) -> None:
         """The jobs are safe in SQL by now. To raise would only invite submitting them twice."""
@@ -46,18 +45,16 @@ class Link:
         else:
             self._warned_of_broker = False
 
-    def expire_overdue(self) -> None:
-        """Workers do this too, but there may be none."""
-        if time.monotonic() >= self._next_expiry:
-            controls.expire_overdue(self.database)
-            self._next_expiry = time.monotonic() + _EXPIRY_SECONDS
-
 
 class _Wait:
     """Asks SQL until it has an answer, through a restart of the database if need be."""
 
-    def __init__(self, link: Link, listener: Listener, subject: str, timeout: float | None) -> None:
-        self._link = link
+    def __init__(
+        self, database: Database, listener: Listener, subject: str, timeout: float | None
+    ) -> None:
+        self._database = database
+        self._subject = subject
+        self._next_expiry = 0.0
         self._listener = listener
         self._message = f"{subject} has not ended after {timeout} s"
         self._end = math.inf if timeout is None else time.monotonic() + timeout
@@ -66,7 +63,7 @@ class _Wait:
         outage = None
         while True:
             try:
-                self._link.expire_overdue()
+                self._expire_overdue()
                 if (answer := ask()) is not None:
                     return answer
                 outage = None
@@ -77,6 +74,12 @@ class _Wait:
             if (left := self._end - time.monotonic()) <= 0:
                 raise TimeoutError(self._message) from outage
             self._listener.wait(left)
+
+    def _expire_overdue(self) -> None:
+        """Workers do this too, but there may be none."""
+        if time.monotonic() >= self._next_expiry:
+            controls.expire_overdue(self._database, self._subject)
+            self._next_expiry = time.monotonic() + _EXPIRY_SECONDS
 
 
 class _Handle:
@@ -107,7 +110,7 @@ class _Handle:
     @contextmanager
     def _waiting(self, timeout: float | None) -> Iterator[_Wait]:
         with self._link.broker.listen(self.id) as listener:
-            yield _Wait(self._link, listener, self.id, timeout)
+            yield _Wait(self._database, listener, self.id, timeout)
 
 
 class Job(_Handle):
@@ -162,13 +165,16 @@ class Batch(_Handle):
     """A `timeout` is in seconds. When it runs out, `TimeoutError` is raised and the jobs go on."""
 
     def status(self) -> BatchStatus:
-        self._link.expire_overdue()
+        controls.expire_overdue(self._database, self.id)
+        return self._counts()
+
+    def _counts(self) -> BatchStatus:
         return progress.of_batch(self._database, self.id)
 
     def wait(self, timeout: float | None = None) -> BatchStatus:
         """Wait until every job has ended."""
         with self._waiting(timeout) as wait:
-            return wait.until(lambda: status if (status := self.status()).done else None)
+            return wait.until(lambda: status if (status := self._counts()).done else None)
 
     def as_completed(self, timeout: float | None = None) -> Iterator[Result]:
         """Yield each job's result, failed ones too, in the order in which they ended."""
@@ -177,7 +183,7 @@ class Batch(_Handle):
         def next_page() -> list[Result] | None:
             nonlocal cursor
             # Asked first: a batch that is done by now has all its results in place.
-            done = self.status().done
+            done = self._counts().done
             page, cursor = results.ended_after(self._database, self.id, cursor)
             return page if page or done else None
 

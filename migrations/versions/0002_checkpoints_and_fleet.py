@@ -30,7 +30,9 @@ def upgrade() -> None:
         sa.Column("restarts", sa.Integer, nullable=False, server_default="0"),
     )
     add_columns(
-        "lanes", sa.Column("private", sa.Boolean, nullable=False, server_default=sa.false())
+        "lanes",
+        sa.Column("private", sa.Boolean, nullable=False, server_default=sa.false()),
+        sa.Column("closed_until", TIMESTAMP),
     )
     due = sa.text("deadline IS NOT NULL AND finished_at IS NULL")
     op.create_index(
@@ -40,7 +42,7 @@ def upgrade() -> None:
         "workers",
         sa.Column("joined_at", TIMESTAMP),
         sa.Column("process", sa.Text, nullable=False, server_default="unknown"),
-        *map(count, ["capacity", "held", "kv_used", "kv_size"]),
+        *map(count, ["parallel", "capacity", "held", "kv_used", "kv_size"]),
         sa.Column("tokens_per_second", sa.Float, nullable=False, server_default="0"),
     )
     op.create_table(

@@ -6,6 +6,8 @@ import sys
 import time
 from concurrent.futures import ThreadPoolExecutor
 
+import psutil
+import psycopg
 import pytest
 import redis
 
@@ -64,6 +66,7 @@ def test_sigkill_another_worker_resumes_inside_the_generation(fleet, counts):
     pieces = [next(stream)]
     wait_until(lambda: saved_tokens(fleet.url) > 60)
     executor = executor_of(worker)
+    executor.suspend()  # even one that cannot notice must go
     worker.kill()
     wait_until(lambda: has_ended(executor))
     # As if it had been on another machine: only the lease can tell that it is dead.
@@ -105,6 +108,35 @@ def test_sigterm_is_obeyed_even_with_a_hung_executor_and_no_database(fleet, post
     worker.terminate()
     assert worker.wait(10) == 0
     assert has_ended(executor)
+
+
+def test_sigterm_is_obeyed_while_a_claim_is_blocked(fleet):
+    worker = fleet.start_worker(fleet.model, "--lease-seconds", 60)
+    with psycopg.connect(fleet.url) as blocker:
+        blocker.execute("LOCK batchmill.workers IN SHARE MODE")
+        fleet.client.submit(requests(1), model="m")
+        waiting = "SELECT 1 FROM pg_stat_activity WHERE wait_event_type = 'Lock'"
+        wait_until(lambda: query(fleet.url, waiting))
+        worker.terminate()
+        assert worker.wait(10) == 0
+
+
+def test_an_executor_that_hangs_while_reloading_is_replaced(fleet):
+    worker = fleet.start_worker(fleet.model, "--hang-seconds", 1, **SLOW)
+    batch = fleet.client.submit(requests(1, 60), model="m")
+    wait_until(lambda: saved_tokens(fleet.url))
+    first = executor_of(worker)
+    first.kill()
+    children = psutil.Process(worker.pid).children
+    wait_until(lambda: [child for child in children() if child != first])[0].suspend()
+    assert_whole(fleet, batch, 1, 60)
+
+
+def test_a_device_that_cannot_decode_fails_the_worker_and_no_job(fleet):
+    batch = fleet.client.submit(requests(1), model="m")
+    line = fleet.refusal("worker", "--model", fleet.model, PROBE_FAULT="abort", PROBE_FAULT_TOKEN=0)
+    assert "while loading it, the executor died (Aborted)" in line
+    assert batch.status().queued == 1
 
 
 def test_frozen_past_its_lease_its_writes_are_refused_and_it_drops_the_jobs(fleet):

@@ -11,6 +11,9 @@ from urllib.request import ProxyHandler, build_opener
 from prometheus_client.parser import text_string_to_metric_families
 
 from batchmill.dispatch import TICKET_TASK, Broker, queue_name
+from batchmill.store import claims
+from batchmill.store.database import Database
+from tests.support import stores
 from tests.support.commands import parse_jsonl, wait_until, write_jsonl
 from tests.support.servers import free_port
 from tests.support.stores import query, saved_tokens
@@ -61,7 +64,7 @@ def test_cancel_wait_retry_deadline_and_delete_from_the_command_line(
     fleet, tiny_model, postgres_url
 ):
     worker = fleet.start_worker(tiny_model, "--parallel", 1, "--checkpoint-seconds", 3600, **SLOW)
-    file = write_jsonl(fleet.folder / "in.jsonl", [{"prompt": "Hi", **LONG}] * 4)
+    file = write_jsonl(fleet.folder / "in.jsonl", [{"prompt": "Hi", **LONG, "max_tokens": 900}] * 4)
     fleet.run("submit", file, "--name", "b")
     batch = fleet.client.batch("b")
     wait_until(lambda: batch.status().running)
@@ -80,7 +83,7 @@ def test_cancel_wait_retry_deadline_and_delete_from_the_command_line(
     fleet.run("wait", partial.job_id)
     whole = fleet.client.job(partial.job_id).result()
     assert whole.text.startswith(partial.text)
-    assert whole.usage.completion_tokens == 4000
+    assert whole.usage.completion_tokens == 900
 
     fleet.run("submit", file, "--model", "unserved", "--name", "late", "--deadline", "0.1s")
     assert "4 expired" in fleet.run("wait", "late", expect=1).stderr
@@ -144,6 +147,15 @@ def test_exit_when_idle_finishes_the_work_first(fleet, tiny_model):
     batch = fleet.client.submit(["Hi"] * 3, **LONG | {"max_tokens": 120})
     assert fleet.start_worker(tiny_model, "--exit-when-idle", **SLOW).wait(60) == 0
     assert (batch.status().succeeded, batch.status().served_models) == (3, [])
+
+
+def test_exit_when_idle_waits_for_the_jobs_of_a_silent_worker(fleet, tiny_model, postgres_url):
+    batch = fleet.client.submit(["Hi"], model="tiny", max_tokens=1)
+    with closing(Database(postgres_url)) as database:
+        claims.claim(database, stores.worker(model="tiny", lease_seconds=9), 1)
+    query(postgres_url, "UPDATE workers SET held = 1")
+    assert fleet.start_worker(tiny_model, "--exit-when-idle").wait(60) == 0
+    assert batch.status().succeeded == 1
 
 
 def test_a_message_or_job_cannot_make_a_worker_load_anything(fleet, tiny_model, broker_url):

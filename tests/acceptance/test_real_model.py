@@ -15,6 +15,7 @@ from batchmill_worker import count_tokens
 from tests.support.commands import parse_jsonl, write_jsonl
 
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
+SMALL = ["--kv-cache", 2048, "--threads", 1]
 EXAMPLES = Path(__file__).parents[2] / "examples"
 # The turns and max_tokens; then text, finish reason, prompt tokens and completion tokens.
 CASES = [
@@ -82,7 +83,9 @@ EXPECTED = [expected for _, _, expected in CASES]
 
 
 def test_through_run(shell):
-    done = shell.run("run", write_jsonl(shell.folder / "in.jsonl", REQUESTS), "--model", MODEL)
+    done = shell.run(
+        "run", write_jsonl(shell.folder / "in.jsonl", REQUESTS), "--model", MODEL, *SMALL
+    )
     bodies = [line["response"]["body"] for line in parse_jsonl(done.stdout)]
     assert [
         (
@@ -97,7 +100,7 @@ def test_through_run(shell):
 
 
 def test_through_client_redis_worker_and_postgresql(fleet):
-    fleet.start_worker(MODEL)
+    fleet.start_worker(MODEL, *SMALL)
     results = fleet.client.submit(REQUESTS, model=MODEL).as_completed(timeout=120)
     assert [
         (r.text, r.finish_reason, r.usage.prompt_tokens, r.usage.completion_tokens)
@@ -110,7 +113,7 @@ def test_counts_without_generating():
 
 
 def test_the_demo_file_runs_and_its_query_shows_the_replies(shell):
-    done = shell.run("run", EXAMPLES / "prompts.jsonl", "--model", MODEL)
+    done = shell.run("run", EXAMPLES / "prompts.jsonl", "--model", MODEL, *SMALL)
     query = [sys.executable, EXAMPLES / "query.py", shell.folder / "batchmill.db"]
     table = subprocess.check_output(query, text=True)
     assert all(line["custom_id"] in table for line in parse_jsonl(done.stdout))

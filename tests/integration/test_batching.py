@@ -39,6 +39,7 @@ def test_shared_prefixes_are_computed_once_and_long_prompts_in_chunks(tiny_model
     stems = ["X" + letters(1, 699), "Y" + letters(2, 99)]
     prompts = [stem + end + letters(end, 9) for end in "012" for stem in stems]
     executor = Executor(tiny_model, parallel=4)
+    steps.clear()  # of the trial step at set-up
     outcomes = executor.run([{"prompt": p} for p in prompts], max_tokens=20, ignore_eos=True)
     assert (sum(steps), max(steps)) == (700 + 100 + 6 * 10 + 6 * 19, 512)
     assert [outcome.cached_tokens for outcome in outcomes] == [0, 0, 700, 100, 700, 100]

@@ -42,6 +42,26 @@ def test_cancel_keeps_partial_text_and_retry_goes_on_from_it(client, database, d
     assert (batch.retry(), other.status().queued) == (0, 7)
 
 
+def test_no_job_starts_while_its_batch_is_being_cancelled(client, database, monkeypatch):
+    batch = client.submit(list("abcdefg"), model="m")
+    each_group, claimed = controls._each_group, []
+
+    def with_a_worker_between_groups(*arguments):
+        for count in each_group(*arguments):
+            claimed.extend(claims.claim(database, worker(), 9))
+            yield count
+
+    monkeypatch.setattr(controls, "_each_group", with_a_worker_between_groups)
+    assert (batch.cancel(), claimed) == (7, [])
+
+
+def test_waiting_expires_only_what_is_waited_for(client, database):
+    past = datetime.now(UTC) - timedelta(seconds=5)
+    mine, other = (client.submit(["a"], model="m", deadline=past) for _ in range(2))
+    assert mine.wait(0).expired == 1
+    assert progress.of_batch(database, other.id).queued == 1
+
+
 def test_one_job_of_a_batch_can_be_cancelled_even_if_its_worker_is_dead(client, database):
     batch = client.submit(["a", "b"], model="m")
     first, _ = claims.claim(database, worker(lease_seconds=-1), 2)

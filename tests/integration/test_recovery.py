@@ -89,6 +89,51 @@ def test_only_leases_lost_without_progress_spend_the_budget(client, database):
     assert (raised.value.result.error.code, raised.value.result.attempts) == ("worker_lost", 25)
 
 
+def test_a_job_that_waited_for_a_slot_is_not_blamed_for_its_workers_death(database):
+    batch_id = add_batch(database, ["x"])
+    for _ in range(2 * leases.LOST_LEASE_BUDGET):
+        (job,) = claims.claim(database, silent(), 1)
+        leases.renew(database, silent(), {job.key}, without_slot={job.key})
+        leases.revoke(database)
+    assert progress.of_batch(database, batch_id).queued == 1
+
+
+def test_a_checkpoint_restores_the_whole_budget(database, database_url):
+    add_batch(database, ["x"])
+    claims.claim(database, silent(), 1)
+    leases.revoke(database)
+    (job,) = claims.claim(database, worker(), 1)
+    leases.renew(database, worker(), {job.key}, without_slot={job.key})
+    assert query(database_url, "SELECT strikes FROM jobs") == [{"strikes": 1}]
+    outcomes.record(database, checkpoints=[checkpoint(job, 0, "x")])
+    assert query(database_url, "SELECT strikes FROM jobs") == [{"strikes": 0}]
+
+
+def test_a_full_worker_leaves_jobs_to_one_with_free_slots(database):
+    full, idle = (worker(name, parallel=2, capacity=4) for name in ("full", "idle"))
+    leases.renew(database, idle, ())
+    add_batch(database, ["x"])
+    assert claims.claim(database, full, 2, held=2) == []
+    assert len(claims.claim(database, idle, 4)) == 1
+
+
+def test_a_stalled_producer_blocks_no_submit_and_loses_its_session(postgres_url, monkeypatch):
+    with closing(Database(postgres_url)) as other, closing(Database(postgres_url)) as stalled:
+        add_batch(other, ["x"])
+        query(postgres_url, "UPDATE batches SET staged_until = '2001-01-01'")
+
+        def stall():
+            with stalled.write() as connection:
+                connection.exec_driver_sql("SELECT * FROM batchmill.batches FOR UPDATE")
+                add_batch(other, ["y"])
+                monkeypatch.setattr("batchmill.store.database._STALL", "1ms")
+                leases.revoke(other)
+                connection.exec_driver_sql("SELECT pg_sleep(5)")
+
+        with pytest.raises(DatabaseError):
+            stall()
+
+
 def test_a_job_that_kills_every_worker_takes_no_other_with_it(database):
     batch_id = add_batch(database, list("abcde"))
     guilty = claims.claim(database, silent(), 9)[2].job_id
@@ -131,7 +176,10 @@ def test_a_process_is_taken_for_dead_only_when_that_is_certain():
 
 
 def test_a_small_batch_is_split_by_capacity_but_never_left_to_a_stuck_worker(database):
-    small, large = worker("small", capacity=50), worker("large", capacity=150)
+    small, large = (
+        worker("small", parallel=30, capacity=50),
+        worker("large", parallel=99, capacity=150),
+    )
     leases.renew(database, large, ())
     add_batch(database, ["x"] * 20)
     assert len(claims.claim(database, small, 50)) == 5

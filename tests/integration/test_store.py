@@ -195,7 +195,7 @@ def test_half_a_batch_does_not_stay(database, database_url, monkeypatch, cleans_
     with monkeypatch.context() as patch:
         patch.setattr(spool.Spool, "chunks", broken)
         if not cleans_up:
-            patch.setattr(removal, "discard", lambda *_: None)
+            patch.setattr(removal, "discard", lambda *_, **__: None)
         with pytest.raises(KeyboardInterrupt):
             add_batch(database, ["a", "b"], name="again")
     assert len(query(database_url, "SELECT * FROM inputs")) == (0 if cleans_up else 2)

@@ -43,6 +43,17 @@ def test_a_job_that_makes_progress_between_deaths_never_fails_and_loses_no_check
     assert resumed.token_ids == checkpoint(job, 0, "x" * 10).token_ids
 
 
+def test_a_suspect_that_has_no_slot_keeps_no_new_job_out():
+    jobs = Quarantine()
+    first, second, new = assignments(3)
+    jobs.add([first, second])
+    jobs.after_death()
+    jobs.add([new])
+    assert jobs.note(Report()) == [first]
+    assert jobs.note(Report(checkpoints=[checkpoint(first, 0, "x")])) == [second]
+    assert jobs.note(Report(waiting=[second.key])) == [new]
+
+
 def test_new_jobs_wait_until_the_suspects_have_made_progress():
     jobs = Quarantine()
     old, new = assignments(2)

@@ -3,8 +3,10 @@
 `celery -A batchmill_worker.celery_app inspect active` reaches the workers through `app`.
 """
 
+import os
 import socket
 import threading
+import time
 from contextlib import suppress
 from typing import Any, Self
 
@@ -18,6 +20,7 @@ from batchmill_worker.feed import Feed
 from batchmill_worker.holdings import Claim
 
 _STOP_SECONDS = 1.5
+_PASS_ON_SECONDS = 0.03
 
 
 class TicketDesk:
@@ -31,8 +34,8 @@ class TicketDesk:
         self._feed = feed
         self._waiting = threading.Lock()
         self._failure: Exception | None = None
-        self.claimed = threading.Event()
-        """Set whenever a task has claimed jobs, and so no longer waits."""
+        self.redeemed = threading.Event()
+        """Set whenever a task has made its claim, and so no longer waits."""
         app, queue = broker.app, queue_name(feed.worker.model)
         app.conf.update(
             broker_connection_max_retries=None,
@@ -56,14 +59,22 @@ class TicketDesk:
         self._thread = threading.Thread(target=self._controller.start, daemon=True)
 
     def __enter__(self) -> Self:
-        self._thread.start()
         return self
 
-    def __exit__(self, *_: object) -> None:
+    def open(self) -> None:
+        self._thread.start()
+
+    def __exit__(self, _kind: object, error: BaseException | None, _trace: object) -> None:
         """The feed must be closed by now, or its tasks will not return."""
         state.should_stop = 0  # type: ignore[assignment]
         self._controller.wake()
-        self._thread.join(_STOP_SECONDS)
+        if self._thread.is_alive():
+            self._thread.join(_STOP_SECONDS)
+        if self._thread.is_alive():
+            # A task is stuck in a call to a server, and Python would wait for its thread at exit.
+            leave = threading.Timer(0.3, os._exit, [2 if isinstance(error, Exception) else 0])
+            leave.daemon = True
+            leave.start()
 
     @property
     def has_ticket(self) -> bool:
@@ -79,9 +90,11 @@ class TicketDesk:
         """Returns the number of jobs that this ticket brought."""
         claim = self._claim_when_there_is_room()
         self._controller.make_way(self._task.request.id)
-        if claim.size:
-            self.claimed.set()
-            claim.wait()
+        if not claim.size:
+            # The jobs may be left to another worker, which needs a ticket; but do not spin.
+            time.sleep(_PASS_ON_SECONDS)
+        self.redeemed.set()
+        claim.wait()
         return claim.size
 
     def _claim_when_there_is_room(self) -> Claim:

@@ -19,6 +19,8 @@ from batchmill_worker.executor.protocol import Ready, Refused, Report, Setup, Wi
 
 # -P keeps the current folder, with whatever modules it holds, off the import path.
 _COMMAND = [sys.executable, "-P", "-m", "batchmill_worker.executor"]
+# Left to itself, ggml starts a debugger when it aborts, and NumPy a thread for each core.
+_ENVIRONMENT = {"GGML_NO_BACKTRACE": "1", "OPENBLAS_NUM_THREADS": "1"}
 
 
 class ExecutorDiedError(Exception):
@@ -34,11 +36,10 @@ class Child:
             self._process = subprocess.Popen(
                 [*_COMMAND, str(far_end.fileno())],
                 pass_fds=[far_end.fileno()],
-                stdin=subprocess.DEVNULL,
+                stdin=subprocess.PIPE,
                 stdout=subprocess.PIPE,
                 stderr=subprocess.STDOUT,
-                # Left to itself, ggml starts a debugger when it aborts.
-                env={"GGML_NO_BACKTRACE": "1", **os.environ, **pin},
+                env={**_ENVIRONMENT, **os.environ, **pin},
                 # Ctrl-C is the worker's to handle.
                 start_new_session=True,
             )
@@ -46,8 +47,11 @@ class Child:
         self._listener = threading.Thread(target=self._keep_last_words, daemon=True)
         self._listener.start()
 
-    def wait_until_ready(self) -> Ready:
+    def wait_until_ready(self, timeout: float | None) -> Ready:
         self._send(self._setup)
+        if not self._pipe.poll(timeout):
+            self.kill()
+            raise ExecutorDiedError(f"the executor hung for {timeout:.0f} s")
         answer = self._receive()
         if isinstance(answer, Refused):
             raise ModelError(f"{self._setup.model_path}: {answer.reason}")

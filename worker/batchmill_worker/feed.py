@@ -24,7 +24,7 @@ logger = logging.getLogger(__name__)
 
 # A cancel, a deadline or an urgent job is noticed within this.
 _CHECK_IN_SECONDS = 0.4
-_SHARING_SECONDS = 10
+_SHARING_SECONDS = 2
 # A worker that is told to stop has ten seconds in all.
 _WITHDRAW_SECONDS, _FAREWELL_SECONDS = 4.5, 2.5
 
@@ -51,6 +51,7 @@ class Feed:
             lease_seconds=post.settings.lease_seconds,
             batch_id=batch_id,
             process=liveness.this_process(),
+            parallel=self.holdings.parallel,
             capacity=self.holdings.capacity,
             kv_size=executor.ready.sizes.kv_cache,
         )
@@ -65,8 +66,8 @@ class Feed:
         self._next_sharing = 0.0
 
     def __enter__(self) -> Self:
-        self._look_after_the_queue()
-        self._check_in()
+        while not (self._attempt(self._look_after_the_queue) and self._attempt(self._check_in)):
+            pass
         self.spawn(lambda: self._recorder.collect(self.executor))
         self._committer = self.spawn(self._recorder.commit)
         # Apart, so that neither a blocked renewal nor a long sweep holds up a revocation.
@@ -88,7 +89,7 @@ class Feed:
 
     def begin_leaving(self) -> None:
         self.holdings.close()
-        self.spawn(self._withdraw_all)
+        self.spawn(lambda: self._withdraw(self.holdings.dismiss_all_but(0), "to stop"))
 
     def spawn(self, work: Callable[[], None]) -> threading.Thread:
         """Run `work` in a thread. What it raises comes out of `check`."""
@@ -120,7 +121,8 @@ class Feed:
                 self.database, self.worker, room.count, held=held, priority=room.priority
             )
             claim = self.holdings.add(jobs)
-            self.executor.submit(jobs)
+            if claim.size:
+                self.executor.submit(jobs)
         self._withdraw(self.holdings.dismiss_all_but(self.holdings.capacity), "to make room")
         return claim
 
@@ -130,10 +132,6 @@ class Feed:
             if self.worker.batch_id is None:
                 logger.info("letting go %s: %s", why, " ".join(job_id for job_id, _ in keys))
 
-    def _withdraw_all(self) -> None:
-        with self._claiming:
-            self._withdraw(self.holdings.dismiss_all_but(0), "to stop")
-
     def _hand_back_the_rest(self) -> None:
         self._committer.join()
         with self._claiming:
@@ -142,10 +140,15 @@ class Feed:
 
     def _repeat(self, chore: Callable[[], None]) -> None:
         while not self._stopped.wait(min(_CHECK_IN_SECONDS, self.worker.lease_seconds / 4)):
-            try:
-                chore()
-            except DatabaseUnavailableError as error:
-                self.outage.back_off(error)
+            self._attempt(chore)
+
+    def _attempt(self, chore: Callable[[], None]) -> bool:
+        try:
+            chore()
+        except DatabaseUnavailableError as error:
+            self.outage.back_off(error)
+            return False
+        return True
 
     def _check_in(self) -> None:
         """Renew the lease, and learn what has been cancelled, taken away or made urgent."""
@@ -157,7 +160,9 @@ class Feed:
             if self._stopped.is_set():
                 return
             known = self.holdings.keys()
-            going_on = leases.renew(self.database, self.worker, known, **figures)
+            going_on = leases.renew(
+                self.database, self.worker, known, self.holdings.without_slot, **figures
+            )
         self._withdraw(self.holdings.dismiss(known - going_on), "of jobs stopped or taken away")
         waiting = claims.top_priority(self.database, self.worker)
         self.holdings.note_waiting(waiting)
@@ -166,21 +171,21 @@ class Feed:
 
     def _share_with_idle_workers(self) -> None:
         """To move a started job costs a prefill, so only a worker that has just joined gets any."""
-        peers = claims.peers(self.database, self.worker)
-        idle = [
-            peer for peer in peers if not peer.held and peer.same_weights and not peer.is_silent
+        holdings = self.holdings
+        peers = [
+            p
+            for p in claims.peers(self.database, self.worker)
+            if p.same_weights and not p.is_silent
         ]
-        if not idle:
-            return
-        busy = [peer for peer in peers if peer.held]
-        total = len(self.holdings) + sum(peer.held for peer in busy)
-        capacity = self.holdings.capacity + sum(peer.capacity for peer in idle + busy)
-        keep = -(-total * self.holdings.capacity // capacity)
-        if not any(peer.is_new for peer in idle):
-            keep = max(keep, self.holdings.parallel)
+        free_slots = sum(max(0, peer.parallel - peer.held) for peer in peers)
+        keep = max(holdings.parallel, len(holdings) - free_slots)
+        if any(peer.is_new and not peer.held for peer in peers):
+            total = len(holdings) + sum(peer.held for peer in peers)
+            capacity = holdings.capacity + sum(peer.capacity for peer in peers)
+            keep = min(keep, -(-total * holdings.capacity // capacity))
         if surplus := self.holdings.dismiss_all_but(keep):
             self._next_sharing = time.monotonic() + _SHARING_SECONDS
-            self._withdraw(surplus, "for an idle worker")
+            self._withdraw(surplus, "for a worker with free slots")
 
     def _look_after_the_queue(self) -> None:
         # After an outage every lease has run out, and its worker deserves the time to renew it.

@@ -45,6 +45,8 @@ class Holdings:
         self._staying: dict[AttemptKey, int] = {}
         """The priority of each job that has not been told to leave, oldest first."""
         self._waiting_priority: int | None = None
+        self.without_slot: frozenset[AttemptKey] = frozenset()
+        """As the executor last reported."""
         self.closed = False
 
     def __len__(self) -> int:
@@ -82,8 +84,11 @@ class Holdings:
                 self._changed.notify_all()
 
     def add(self, assignments: list[Assignment]) -> Claim:
-        claim = Claim(len(assignments))
+        """Takes none once closed: those go back when the worker gives up its lease."""
         with self._changed:
+            if self.closed:
+                return Claim(0)
+            claim = Claim(len(assignments))
             self._waiting_priority = None
             for job in assignments:
                 self._claims[job.key], self._staying[job.key] = claim, job.priority
@@ -95,9 +100,13 @@ class Holdings:
             return [key for key in keys if self._staying.pop(key, None) is not None]
 
     def dismiss_all_but(self, count: int) -> list[AttemptKey]:
-        """The lowest in priority go, and of those the newest, which have the least to lose."""
+        """The lowest in priority go; of those, the ones with no slot, and then the newest."""
         with self._changed:
-            return self.dismiss(sorted(self._staying, key=lambda key: -self._staying[key])[count:])
+            return self.dismiss(
+                sorted(
+                    self._staying, key=lambda key: (-self._staying[key], key in self.without_slot)
+                )[count:]
+            )
 
     def let_go(self, keys: Iterable[AttemptKey]) -> None:
         with self._changed:

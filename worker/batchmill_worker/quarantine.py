@@ -47,7 +47,8 @@ class Quarantine:
             self.in_flight.discard(key)
             self._unproven.discard(key)
         released: list[Assignment] = []
-        while self._groups and not self._unproven:
+        # A suspect with no slot cannot prove itself, and must not keep an urgent job out.
+        while self._groups and self._unproven.issubset(report.waiting):
             released += self._launch([key for key in self._groups.pop(0) if key in self._jobs])
         return released
 

@@ -12,7 +12,7 @@ from contextlib import suppress
 from dataclasses import replace
 
 from batchmill.cli.terminal import interrupt_once, start_logging
-from batchmill.errors import BatchmillError, ModelError
+from batchmill.errors import BatchmillError, InputError, ModelError
 from batchmill_worker.service import Service, serve
 from batchmill_worker.startup import Post
 
@@ -87,7 +87,7 @@ def _member_main() -> None:
         pass
     except BatchmillError as error:
         logger.error("GPU %d: %s", post.gpus[0].number, error)
-        sys.exit(_REFUSED)
+        sys.exit(_REFUSED if isinstance(error, InputError | ModelError) else 1)
 
 
 if __name__ == "__main__":

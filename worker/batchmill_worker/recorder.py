@@ -36,6 +36,7 @@ class Recorder:
         try:
             while report := executor.receive():
                 self._activity.note(report)
+                self._holdings.without_slot = frozenset(report.waiting)
                 if report.checkpoints or report.departures():
                     self._reports.put(report)
         finally:

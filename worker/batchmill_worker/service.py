@@ -46,6 +46,7 @@ def serve(post: Post, service: Service) -> None:
         if service.metrics_port:
             serve_metrics(feed, service.metrics_host, service.metrics_port)
         with TicketDesk(broker, feed) as desk, feed:
+            desk.open()
             logger.info("worker %s is ready", feed.worker.id)
             _keep_a_ticket_out(broker, feed, desk, service.exit_when_idle)
             logger.info("nothing is waiting; exiting")
@@ -66,7 +67,7 @@ def _keep_a_ticket_out(broker: Broker, feed: Feed, desk: TicketDesk, until_idle:
     while not until_idle or time.monotonic() - busy_at < _IDLE_SECONDS:
         feed.check()
         desk.check()
-        desk.claimed.clear()
+        desk.redeemed.clear()
         idle = False
         try:
             if not desk.has_ticket and feed.sees_work():
@@ -77,7 +78,7 @@ def _keep_a_ticket_out(broker: Broker, feed: Feed, desk: TicketDesk, until_idle:
             redis_outage.back_off(error)
         except DatabaseUnavailableError as error:
             feed.outage.back_off(error)
-        if desk.claimed.wait(_POLL_SECONDS) or not idle:
+        if desk.redeemed.wait(_POLL_SECONDS) or not idle:
             busy_at = time.monotonic()
 
 

@@ -2,6 +2,7 @@
 
 import logging
 import threading
+import time
 from collections.abc import Iterable
 from typing import Self
 
@@ -16,6 +17,8 @@ logger = logging.getLogger(__name__)
 
 _POLL_SECONDS = 0.25
 _RESTART_TRIES = 3
+# A reload has hung once it takes this many times the first load, and the usual limit on top.
+_RELOAD_FACTOR = 5
 
 
 class Supervisor:
@@ -28,11 +31,13 @@ class Supervisor:
         self._leaving: set[AttemptKey] = set()
         self.restarts = 0
         self._child = Child(setup)
+        start = time.monotonic()
         try:
-            self.ready = self._wait_until_ready(tries=1)
+            self.ready = self._wait_until_ready(tries=1, timeout=None)
         except BaseException:
             self.close()
             raise
+        self._reload_seconds = hang_seconds + _RELOAD_FACTOR * (time.monotonic() - start)
 
     def __enter__(self) -> Self:
         return self
@@ -98,7 +103,7 @@ class Supervisor:
             self._child = Child(self._setup)
         self.restarts += 1
         try:
-            self._wait_until_ready(_RESTART_TRIES)
+            self._wait_until_ready(_RESTART_TRIES, self._reload_seconds)
         except ModelError:
             if self._closed:
                 return None
@@ -106,12 +111,12 @@ class Supervisor:
         failure = Failure(code="executor_crashed", message=f"on this job alone, {death}")
         return [Outcome(*guilty, error=failure)] if guilty else []
 
-    def _wait_until_ready(self, tries: int) -> Ready:
+    def _wait_until_ready(self, tries: int, timeout: float | None) -> Ready:
         while True:
             if self._closed:
                 self._child.kill()
             try:
-                ready = self._child.wait_until_ready()
+                ready = self._child.wait_until_ready(timeout)
             except ExecutorDiedError as death:
                 tries -= 1
                 if not tries or self._closed:

@@ -166,11 +166,12 @@ def status(batch: str | None, as_json: bool, given: Values) -> None:
     from batchmill.store import controls, progress
 
     with _database(given) as database:
-        controls.expire_overdue(database)
-        if batch is None:
+        batch_id = None if batch is None else progress.find_batch(database, batch)
+        controls.expire_overdue(database, batch_id)
+        if batch_id is None:
             show_overview(progress.overview(database), as_json)
         else:
-            show_batch(progress.of_batch(database, progress.find_batch(database, batch)), as_json)
+            show_batch(progress.of_batch(database, batch_id), as_json)
 
 
 @cli.command()

@@ -43,6 +43,7 @@ class _Lane(NamedTuple):
 @dataclass(frozen=True, slots=True)
 class Peer:
     held: int
+    parallel: int
     capacity: int
     same_weights: bool
     is_new: bool
@@ -59,6 +60,7 @@ def top_priority(database: Database, worker: Worker) -> int | None:
 def peers(database: Database, worker: Worker) -> list[Peer]:
     query = select(
         workers.c.held,
+        workers.c.parallel,
         workers.c.capacity,
         workers.c.model_fingerprint == worker.model_fingerprint,
         workers.c.joined_at > now(-_NEWCOMER_SECONDS),
@@ -97,16 +99,25 @@ def claim(
 
 def _for(worker: Worker) -> list[ColumnElement[bool]]:
     mine = lanes.c.batch_id == worker.batch_id if worker.batch_id else ~lanes.c.private
-    return [lanes.c.model == worker.model, lane_has_queued, mine]
+    is_open = or_(lanes.c.closed_until.is_(None), lanes.c.closed_until < now())
+    return [lanes.c.model == worker.model, lane_has_queued, mine, is_open]
 
 
 def _fair_share(connection: Connection, worker: Worker, found: list[_Lane], held: int) -> int:
-    """Leave the other workers their part of a small batch. Never 0: they may be stuck."""
+    """Leave others their part of a small batch, but no slot here empty: they may be stuck."""
     total = sum(lane.queued + lane.running for lane in found)
-    others = connection.scalar(select(func.sum(workers.c.capacity)).where(worker.peers()))
+    awake = workers.c.last_seen_at >= now(-_SILENT_SECONDS)
+    others = connection.execute(
+        select(*workers.c["held", "parallel", "capacity"]).where(worker.peers(), awake)
+    ).all()
     if not others:
         return total
-    return max(1, -(-total * worker.capacity // (worker.capacity + int(others))) - held)
+    capacity = worker.capacity + sum(int(peer.capacity) for peer in others)
+    share = max(1, -(-total * worker.capacity // capacity) - held)
+    free_elsewhere = sum(max(0, peer.parallel - peer.held) for peer in others)
+    if free_elsewhere >= sum(lane.queued for lane in found):
+        return min(share, max(0, worker.parallel - held))
+    return share
 
 
 def _apportion(found: Sequence[_Lane], limit: int) -> Counter[int]:

@@ -1,6 +1,6 @@
 """Cancel, expire and retry jobs. A large batch takes many short transactions."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 
 from sqlalchemy import ColumnElement, delete, select, update
 
@@ -14,25 +14,28 @@ from batchmill.store.database import Database
 from batchmill.store.tables import batches, choices, completions, has_status, jobs, lanes
 
 _GROUP = 1000
+_CLOSED_SECONDS = 5
 _open = jobs.c.finished_at.is_(None) & jobs.c.stopping.is_(None)
 
 
 def cancel(database: Database, batch_or_job: str) -> int:
     """Returns how many jobs had not ended."""
 
-    def stop(change: Change, group: list[Locked]) -> None:
-        for job in group:
-            change.stop(job, "cancelled")
-
+    count = 0
     # The running ones go first: in a large batch, the others take a while.
-    running = _each_group(database, batch_or_job, _open & has_status("running"), stop)
-    return running + _each_group(database, batch_or_job, _open, stop)
+    for which in (_open & has_status("running"), _open):
+        _close_lanes(database, batch_or_job, _CLOSED_SECONDS)
+        for stopped in _each_group(database, batch_or_job, which, _stop):
+            _close_lanes(database, batch_or_job, _CLOSED_SECONDS)
+            count += stopped
+    _close_lanes(database, batch_or_job, -1)
+    return count
 
 
 def retry(database: Database, batch_or_job: str) -> int:
     """Queue the jobs that ended without succeeding. Returns how many."""
     unsuccessful = jobs.c.finished_at.is_not(None) & (jobs.c.status != "succeeded")
-    return _each_group(database, batch_or_job, unsuccessful, _reopen)
+    return sum(_each_group(database, batch_or_job, unsuccessful, _reopen))
 
 
 def models_of(database: Database, batch_or_job: str) -> list[str]:
@@ -44,10 +47,18 @@ def models_of(database: Database, batch_or_job: str) -> list[str]:
         return list(connection.scalars(query))
 
 
-def expire_overdue(database: Database) -> None:
-    """Stop every job whose deadline has passed. Writes only if there is one."""
-    staged = select(lanes.c.id).join(batches).where(batches.c.staged_until.is_not(None))
-    overdue = (jobs.c.deadline <= now(), _open, jobs.c.lane_id.not_in(staged.correlate(None)))
+def expire_overdue(database: Database, batch_or_job: str | None = None) -> None:
+    """Stop the jobs whose deadline has passed, or just these. Writes only if there is one."""
+    if batch_or_job is None:
+        staged = select(lanes.c.id).join(batches).where(batches.c.staged_until.is_not(None))
+        scope: ColumnElement[bool] = jobs.c.lane_id.not_in(staged.correlate(None))
+    elif ids.is_job_id(batch_or_job):
+        scope = jobs.c.id == batch_or_job
+    else:
+        # `+ 0` leaves only the index of deadlines, so a poll never walks the whole batch.
+        its_lanes = select(lanes.c.id).filter_by(batch_id=batch_or_job)
+        scope = (jobs.c.lane_id + 0).in_(its_lanes.correlate(None))
+    overdue = (jobs.c.deadline <= now(), _open, scope)
     with database.read() as connection:
         more = connection.scalar(select(jobs.c.id).where(*overdue).limit(1)) is not None
     while more:
@@ -63,15 +74,31 @@ def _each_group(
     batch_or_job: str,
     which: ColumnElement[bool],
     act: Callable[[Change, list[Locked]], None],
-) -> int:
-    count, after = 0, ""
+) -> Iterator[int]:
+    """Yields the size of each group, once it is committed."""
+    after = ""
     while True:
         with changing(database) as change:
             group = change.lock(ids.covered_by(jobs.c.id, batch_or_job, after), which, limit=_GROUP)
             if not group:
-                return count
+                return
             act(change, group)
-        count, after = count + len(group), group[-1].id
+        after = group[-1].id
+        yield len(group)
+
+
+def _close_lanes(database: Database, batch_id: str, seconds: float) -> None:
+    with database.write() as connection:
+        its_lanes = select(lanes.c.id).filter_by(batch_id=batch_id).order_by(lanes.c.id)
+        for lane_id in connection.scalars(its_lanes).all():
+            connection.execute(
+                update(lanes).filter_by(id=lane_id).values(closed_until=now(seconds))
+            )
+
+
+def _stop(change: Change, group: list[Locked]) -> None:
+    for job in group:
+        change.stop(job, "cancelled")
 
 
 def _reopen(change: Change, group: list[Locked]) -> None:

@@ -28,16 +28,17 @@ _CONNECT_SECONDS = 4
 _BUSY_SECONDS = 60
 # Every statement here is written for an index. A submit can multiply a table's size in seconds, and
 # until PostgreSQL has analysed it again, its planner would choose to read all of it for each claim.
-_USE_INDEXES = "SELECT " + ", ".join(
-    f"set_config('{name}', 'off', true)"
-    for name in (
-        "enable_seqscan",
-        "enable_bitmapscan",
-        "enable_hashjoin",
-        "enable_mergejoin",
-        "jit",
-    )
+_PLANNER = ("enable_seqscan", "enable_bitmapscan", "enable_hashjoin", "enable_mergejoin", "jit")
+# A client that freezes or vanishes inside a transaction keeps its locks for no longer than this.
+_STALL = "30s"
+_TRANSACTION_SETTINGS = "SELECT " + ", ".join(
+    f"set_config('{name}', '{value}', true)"
+    for name, value in [
+        *((n, "off") for n in _PLANNER),
+        ("idle_in_transaction_session_timeout", _STALL),
+    ]
 )
+_CLIENT_SESSION = "batchmill"
 # Alembic keeps the migration that is running in module globals.
 _migrating = threading.Lock()
 
@@ -45,7 +46,7 @@ _migrating = threading.Lock()
 class Database:
     """Opens no connection until the first transaction, which also checks the schema."""
 
-    def __init__(self, url: str, session_name: str = "batchmill") -> None:
+    def __init__(self, url: str, session_name: str = _CLIENT_SESSION) -> None:
         """A worker gives its id as `session_name`, by which others find its sessions."""
         parsed = _parse_url(url)
         self.is_sqlite = parsed.get_backend_name() == "sqlite"
@@ -102,7 +103,7 @@ class Database:
                     # A deferred transaction that turns to writing fails at once under contention.
                     connection.exec_driver_sql("BEGIN IMMEDIATE" if write else "BEGIN")
                 else:
-                    connection.exec_driver_sql(_USE_INDEXES)
+                    connection.exec_driver_sql(_TRANSACTION_SETTINGS)
                 yield connection
         except exc.IntegrityError:
             raise
@@ -118,15 +119,20 @@ class Database:
 
 
 def end_sessions(connection: Connection, session_names: Collection[str]) -> None:
-    """A frozen process may be in the middle of a transaction, and keep its locks for ever."""
+    """End the open transactions of these workers, and of clients that have stalled.
+
+    The server's own timeout misses a process that froze in the middle of a COPY.
+    """
     if connection.dialect.name == "postgresql":
         connection.execute(
             text(
                 "SELECT pg_terminate_backend(pid) FROM pg_stat_activity"
-                " WHERE application_name = ANY(:names) AND xact_start IS NOT NULL"
+                " WHERE xact_start IS NOT NULL AND (application_name = ANY(:names)"
+                " OR application_name = :client AND wait_event = 'ClientRead'"
+                " AND state_change < now() - CAST(:stall AS interval))"
                 " AND usename = current_user AND datname = current_database()"
             ),
-            {"names": list(session_names)},
+            {"names": list(session_names), "client": _CLIENT_SESSION, "stall": _STALL},
         )
 
 

@@ -32,17 +32,17 @@ class Worker:
     batch_id: str | None = None
     """The one batch that this worker takes jobs from, if it is limited to one."""
     process: str = ""
+    parallel: int = 1
     capacity: int = 1
     """The most jobs that it holds."""
     kv_size: int = 0
 
     def peers(self) -> ColumnElement[bool]:
-        """The other live workers that take the same jobs."""
+        """The other workers that take the same jobs."""
         return (
             (workers.c.model == self.model)
             & (workers.c.batch_id == self.batch_id)
             & (workers.c.id != self.id)
-            & (workers.c.lease_expires_at > now())
         )
 
 
@@ -56,21 +56,32 @@ def extend(connection: Connection, worker: Worker, **figures: float) -> None:
 
 
 def renew(
-    database: Database, worker: Worker, known: Collection[AttemptKey], **figures: float
+    database: Database,
+    worker: Worker,
+    known: Collection[AttemptKey],
+    without_slot: Collection[AttemptKey] = (),
+    **figures: float,
 ) -> set[AttemptKey]:
     """Renew the lease. Returns those of the `known` attempts that should go on.
 
     Any other job in this worker's name comes from a claim whose answer was lost, and goes back.
+    Should the worker die, the jobs `without_slot` will not be blamed for it.
     """
     mine = (jobs.c.worker == worker.id, has_status("running"))
     with changing(database) as change:
         extend(change.connection, worker, held=len(known), **figures)
-        rows = change.connection.execute(select(*jobs.c["id", "attempts", "stopping"]).where(*mine))
-        stopping = {(job_id, attempt): status for job_id, attempt, status in rows}
-        if unknown := [key[0] for key in stopping if key not in known]:
-            for job in change.lock(among(jobs.c.id, unknown), *mine):
-                change.release(job)
-    return {key for key, status in stopping.items() if key in known and not status}
+        query = select(*jobs.c["id", "attempts", "stopping", "progressed"]).where(*mine)
+        rows = {(row.id, row.attempts): row for row in change.connection.execute(query)}
+        unknown = {key[0] for key in rows if key not in known}
+        blameless = {key[0] for key in without_slot if key in rows and not rows[key].progressed}
+        if unknown or blameless:
+            locked = change.lock(among(jobs.c.id, unknown | blameless), *mine)
+            spare = update(jobs).where(among(jobs.c.id, [job.id for job in locked]))
+            change.connection.execute(spare.values(progressed=True))
+            for job in locked:
+                if job.id in unknown:
+                    change.release(job)
+    return {key for key, row in rows.items() if key in known and not row.stopping}
 
 
 def give_up(database: Database, worker: Worker) -> None:
@@ -90,8 +101,8 @@ def revoke(database: Database, is_dead: Callable[[str], bool] = lambda _: False)
     with database.read() as connection:
         rows = connection.execute(select(workers.c.id, workers.c.process, expired)).all()
         dead = [worker_id for worker_id, process, _ in rows if is_dead(process)]
-        if silent := [worker_id for worker_id, _, is_silent in rows if is_silent]:
-            end_sessions(connection, silent)
+        silent = [worker_id for worker_id, _, is_silent in rows if is_silent]
+        end_sessions(connection, silent)
     if not silent and not dead:
         return []
     with changing(database) as change:

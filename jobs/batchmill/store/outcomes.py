@@ -31,7 +31,8 @@ def record(
         # Only the jobs with no whole reply need their checkpoints.
         accepted = [item for item in checkpoints if (item.job_id, item.attempt) in held]
         saved.append(change.connection, accepted)
-        if first := {c.job_id for c in accepted if not held[c.job_id, c.attempt].progressed}:
+        advanced = (held[item.job_id, item.attempt] for item in accepted)
+        if first := {job.id for job in advanced if job.strikes or not job.progressed}:
             progress = (
                 update(jobs).where(among(jobs.c.id, first)).values(progressed=True, strikes=0)
             )

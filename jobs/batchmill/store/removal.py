@@ -40,19 +40,21 @@ def sweep(database: Database) -> None:
     with database.read() as connection:
         dead = connection.scalars(select(batches.c.id).where(batches.c.staged_until < now())).all()
     for batch_id in dead:
-        discard(database, batch_id)
+        discard(database, batch_id, wait=False)
 
 
-def discard(database: Database, batch_id: str) -> None:
-    """Delete a batch, unless it has been published."""
+def discard(database: Database, batch_id: str, *, wait: bool = True) -> None:
+    """Delete a batch, unless it has been published or, with no `wait`, someone else is at it."""
     staged = (batches.c.id == batch_id) & batches.c.staged_until.is_not(None)
     # With its time in the past, the producer can no longer publish what is left.
     condemn = update(batches).where(staged).values(staged_until=now(_LONG_AGO_SECONDS))
+    lock = select(batches.c.id).where(staged).with_for_update(skip_locked=not wait)
     after = ""
     while True:
         with changing(database) as change:
-            if not change.connection.execute(condemn).rowcount:
+            if not change.connection.scalar(lock):
                 return
+            change.connection.execute(condemn)
             group = change.lock(ids.covered_by(jobs.c.id, batch_id, after), limit=_GROUP)
             if not group:
                 change.connection.execute(delete(batches).where(staged))

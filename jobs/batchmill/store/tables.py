@@ -76,6 +76,8 @@ lanes = Table(
     *map(_count, ["finish_stop", "finish_length"]),
     # `batchmill run` promises its own weights and options, so other workers keep off its batch.
     Column("private", Boolean, nullable=False, server_default=false()),
+    # Keeps workers off while a long cancel is under way, and lapses if that is interrupted.
+    Column("closed_until", Timestamp),
     Index("ix_lanes_batch", "batch_id"),
     _partial_index("ix_lanes_waiting", "model", where="queued > 0"),
     _partial_index("ix_lanes_shared", "model", "priority", where="batch_id IS NULL", unique=True),
@@ -103,7 +105,7 @@ jobs = Table(
     Column("deadline", Timestamp),
     # The status that a running job takes once its worker has let go of it.
     Column("stopping", Text),
-    # Whether the current attempt has written a checkpoint.
+    # Whether this attempt has shown itself harmless: by a checkpoint, or by waiting for a slot.
     Column("progressed", Boolean, nullable=False, server_default=false()),
     Column("restarts", Integer, nullable=False, server_default="0"),
     _partial_index(
@@ -193,7 +195,7 @@ workers = Table(
     Column("joined_at", Timestamp),
     # Lets a worker on the same machine see that this one is dead before its lease runs out.
     Column("process", Text, nullable=False, server_default="unknown"),
-    *map(_count, ["capacity", "held", "kv_used", "kv_size"]),
+    *map(_count, ["parallel", "capacity", "held", "kv_used", "kv_size"]),
     Column("tokens_per_second", Float, nullable=False, server_default="0"),
 )
 

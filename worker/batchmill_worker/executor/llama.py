@@ -228,6 +228,10 @@ class Context:
             model.handle
         )
         self.batch_size: int = lib.llama_n_batch(self._handle)
+        # A broken device or build must fail here, and not be blamed on one job after another.
+        self.decode([Chunk(0, 0, [0], wants_logits=False)])
+        lib.llama_synchronize(self._handle)
+        self.truncate(0, 0)
 
     def decode(self, chunks: list[Chunk]) -> Logits | None:
         batch, position, rows = self._batch, ctypes.c_int32(), 0

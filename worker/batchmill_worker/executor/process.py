@@ -1,5 +1,6 @@
 """The executor process: set up once, then step for as long as there is work."""
 
+import fcntl
 import os
 import signal
 import sys
@@ -47,7 +48,7 @@ def _check_gpus(wanted: int, found: int) -> None:
 
 def serve(pipe: Connection) -> None:
     setup: Setup = pipe.recv()
-    # Reading has a thread to itself, so the process ends with its worker whatever it is doing.
+    # Reading has a thread to itself, so that the worker never waits to send.
     received: SimpleQueue[list[Assignment] | Withdrawal] = SimpleQueue()
     _forever(lambda: received.put(pipe.recv()))
     try:
@@ -84,6 +85,7 @@ def _work(engine: Engine, inbox: _Inbox, pipe: Connection, checkpoint_seconds: f
             checkpointed_at = now
         if report.checkpoints or report.departures() or now - reported_at >= _REPORT_SECONDS:
             report.generated_tokens, engine.generated_tokens = engine.generated_tokens, 0
+            report.waiting = [(s.job_id, s.attempt) for s in engine.scheduler.waiting]
             report.kv_used = engine.scheduler.cache.used
             pipe.send(report)
             reported_at = now
@@ -110,6 +112,10 @@ def _then_exit(work: Callable[[], None]) -> NoReturn:
 
 
 def main() -> NoReturn:
+    # Standard input closes with the worker. The kernel then kills this process, even if stuck.
+    fcntl.fcntl(0, fcntl.F_SETOWN, os.getpid())
+    fcntl.fcntl(0, fcntl.F_SETSIG, signal.SIGKILL)
+    fcntl.fcntl(0, fcntl.F_SETFL, os.O_ASYNC)
     # Slurm and systemd signal every process of a job, and the worker still needs a last checkpoint.
     signal.signal(signal.SIGTERM, signal.SIG_IGN)
     _then_exit(lambda: serve(Connection(int(sys.argv[1]))))

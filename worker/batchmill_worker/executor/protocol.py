@@ -71,6 +71,8 @@ class Report:
     outcomes: list[Outcome] = field(default_factory=list)
     checkpoints: list[Checkpoint] = field(default_factory=list)
     withdrawn: list[AttemptKey] = field(default_factory=list)
+    waiting: list[AttemptKey] = field(default_factory=list)
+    """The jobs that have no slot at this moment."""
     generated_tokens: int = 0
     kv_used: int = 0
 
