@@ -11,6 +11,7 @@ from contextlib import closing, contextmanager
 from pathlib import Path
 
 import psutil
+import psycopg
 import redis
 
 from batchmill.result import Checkpoint
@@ -108,6 +109,10 @@ def deep_queue(fleet: Fleet, database: Database, waiting: int) -> None:
     start = time.perf_counter()
     batch = submit(fleet, model, waiting)
     rate = waiting / (time.perf_counter() - start)
+    # PostgreSQL does this by itself after a large submit, and would share the cores with the test.
+    with psycopg.connect(fleet.database_url, autocommit=True) as connection:
+        connection.execute("VACUUM ANALYZE")
+        connection.execute("CHECKPOINT")
     worker = stores.worker(model, model=model, lease_seconds=600)
     claim = median_ms(lambda: claims.claim(database, worker, GROUP))
     leases.give_up(database, worker)

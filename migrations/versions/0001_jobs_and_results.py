@@ -79,7 +79,7 @@ def create_queue() -> None:
         sa.Column("started_at", TIMESTAMP),
         sa.Column("finished_at", TIMESTAMP),
     )
-    op.create_index("ix_jobs_lane", "jobs", ["lane_id", "id"])
+    op.create_index("ix_jobs_lane", "jobs", ["lane_id"])
     partial_index("ix_jobs_queued", "jobs", ["lane_id", "sort_key", "id"], "status = 'queued'")
     partial_index("ix_jobs_running", "jobs", ["worker"], "status = 'running'")
     op.create_table(

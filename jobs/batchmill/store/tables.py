@@ -111,7 +111,7 @@ jobs = Table(
     _partial_index(
         "ix_jobs_deadline", "deadline", where="deadline IS NOT NULL AND finished_at IS NULL"
     ),
-    Index("ix_jobs_lane", "lane_id", "id"),
+    Index("ix_jobs_lane", "lane_id"),
     _partial_index("ix_jobs_queued", "lane_id", "sort_key", "id", where="status = 'queued'"),
     _partial_index("ix_jobs_running", "worker", where="status = 'running'"),
 )
