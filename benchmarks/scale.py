@@ -82,7 +82,7 @@ def throughput_and_wake_up(fleet: Fleet, jobs: int) -> None:
 
 
 def steady_costs(fleet: Fleet, database: Database) -> None:
-    """What a worker asks of PostgreSQL while none of its jobs ends."""
+    """What a worker asks of PostgreSQL when its jobs are long, and end one by one."""
     submit(fleet, "long", GROUP)
     worker = stores.worker(model="long", lease_seconds=600)
     jobs = claims.claim(database, worker, GROUP)
@@ -94,6 +94,13 @@ def steady_costs(fleet: Fleet, database: Database) -> None:
         outcomes.record(database, checkpoints=saved)
     used = postgres_cpu_seconds(fleet) - cpu
     print(f"PostgreSQL CPU for each checkpoint: {used / rounds / GROUP * 1e6:,.0f} µs")
+    leases.give_up(database, worker)
+    submit(fleet, "long", rounds - GROUP)
+    cpu = postgres_cpu_seconds(fleet)
+    for _ in range(rounds):
+        outcomes.record(database, [stores.success(*claims.claim(database, worker, 1))])
+    used = postgres_cpu_seconds(fleet) - cpu
+    print(f"PostgreSQL CPU for a job claimed and finished alone: {used / rounds * 1e3:.1f} ms")
     leases.give_up(database, worker)
     with scripted_worker(fleet):
         wait_until(lambda: progress.overview(database).workers)

@@ -129,8 +129,12 @@ class Feed:
     def _withdraw(self, keys: list[AttemptKey], why: str) -> None:
         if keys:
             self.executor.withdraw(keys)
-            if self.worker.batch_id is None:
-                logger.info("letting go %s: %s", why, " ".join(job_id for job_id, _ in keys))
+            self._log_jobs(f"letting go {why}", [job_id for job_id, _ in keys])
+
+    def _log_jobs(self, event: str, job_ids: list[str]) -> None:
+        """A worker's log is searched by job id. A person watching `run` has no use for them."""
+        if self.worker.batch_id is None:
+            logger.info("%s: %s", event, " ".join(job_ids))
 
     def _hand_back_the_rest(self) -> None:
         self._committer.join()
@@ -192,7 +196,7 @@ class Feed:
         if self.outage.seconds_since > self.worker.lease_seconds and (
             lost := leases.revoke(self.database, liveness.is_dead)
         ):
-            logger.warning("recovered from workers that are gone: %s", " ".join(lost))
+            self._log_jobs("recovered from workers that are gone", lost)
 
     def _sweep(self) -> None:
         controls.expire_overdue(self.database)
