@@ -1,7 +1,7 @@
 """The time per token outside llama.cpp, along one very long generation.
 
 The model is replaced by fixed logits. Beside a real one the same code slows as the KV cache grows,
-because each step then pushes it out of the processor's caches; `--real` shows that.
+probably as each step pushes it out of the processor's caches; `--real` shows that.
 """
 
 import argparse

@@ -58,7 +58,8 @@ def test_gpu_all_supervises_one_worker_for_each_device(fleet, tiny_model, postgr
     log = fleet.folder / "calls"
     rack = fleet.start_worker(tiny_model, "--gpu", "all", **TWO_GPUS, PROBE_LOG=log)
     both = ["GPU 0 (GPU-aaaa)", "GPU 1 (GPU-bbbb)"]
-    wait_until(lambda: devices(postgres_url) == both)
+    wait_until(lambda: rack.log.read_text().count("is ready") == 2)
+    assert devices(postgres_url) == both
     if stop == "terminate":
         psutil.Process(rack.pid).children()[0].kill()
         wait_until(lambda: rack.log.read_text().count("is ready") == 3)

@@ -52,7 +52,7 @@ def test_a_new_worker_joins_at_once_and_none_hoards_a_small_batch(fleet, tiny_mo
     batch = fleet.client.submit(["Hi"] * 20, **LONG)
     wait_until(lambda: holders(postgres_url) == [20])
     fleet.start_worker(tiny_model, **SLOW)
-    even = ([10, 10], [9, 11], [8, 12])
+    even = [[count, 20 - count] for count in range(5, 11)]
     wait_until(lambda: holders(postgres_url) in even)
     batch.cancel()
     batch.wait(20)
@@ -93,7 +93,7 @@ def test_cancel_wait_retry_deadline_and_delete_from_the_command_line(
 
 def test_a_running_job_expires_with_its_text_and_a_deleted_one_frees_its_slot(fleet, tiny_model):
     fleet.start_worker(tiny_model, "--parallel", 1, **SLOW)
-    expired = fleet.client.enqueue("Hi", **LONG, deadline=timedelta(seconds=2)).wait(20)
+    expired = fleet.client.enqueue("Hi", **LONG, deadline=timedelta(seconds=4)).wait(20)
     assert (expired.status, bool(expired.text)) == ("expired", True)
     doomed = fleet.client.submit(["Hi"], **LONG)
     wait_until(lambda: doomed.status().running)

@@ -127,10 +127,8 @@ def test_runs_on_one_database_do_not_harm_each_other(shell, tiny_model, sqlite_u
     rows = succeeded(sqlite_url)
     assert [row["completion_tokens"] for row in rows] == [20] * 60
     assert len({row["batch_id"] for row in rows}) == 2
-    made = sum(
-        int(re.search(r"\((.*) tokens in", r.log.read_text())[1].replace(",", "")) for r in runs
-    )
-    assert made == 60 * 20
+    made = re.findall(r"\((\d+) tokens in", "".join(run.log.read_text() for run in runs))
+    assert sum(map(int, made)) == 60 * 20
 
 
 def test_a_full_disk_is_a_clear_error_and_the_store_opens_whole(

@@ -26,7 +26,7 @@ logger = logging.getLogger(__name__)
 _CHECK_IN_SECONDS = 0.4
 _SHARING_SECONDS = 2
 # A worker that is told to stop has ten seconds in all.
-_WITHDRAW_SECONDS, _FAREWELL_SECONDS = 4.5, 2.5
+_WITHDRAW_SECONDS, _FAREWELL_SECONDS = 4, 2
 
 
 class Feed:
@@ -193,7 +193,7 @@ class Feed:
 
     def _look_after_the_queue(self) -> None:
         # After an outage every lease has run out, and its worker deserves the time to renew it.
-        if self.outage.seconds_since > self.worker.lease_seconds and (
+        if self.outage.is_past(self.worker.lease_seconds) and (
             lost := leases.revoke(self.database, liveness.is_dead)
         ):
             self._log_jobs("recovered from workers that are gone", lost)

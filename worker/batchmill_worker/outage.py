@@ -19,11 +19,15 @@ class Outage:
         self._warned_at = self._failed_at = -math.inf
 
     @property
-    def seconds_since(self) -> float:
+    def _seconds_since(self) -> float:
         return time.monotonic() - self._failed_at
 
+    def is_past(self, seconds: float) -> bool:
+        """Whether everyone has had this long since the server came back, pauses included."""
+        return self._seconds_since > seconds + 2 * _LONGEST_PAUSE_SECONDS
+
     def back_off(self, error: BatchmillError) -> None:
-        if self.seconds_since > _WARNING_SECONDS:
+        if self._seconds_since > _WARNING_SECONDS:
             self._pause = _FIRST_PAUSE_SECONDS
         self._failed_at = time.monotonic()
         if self._failed_at - self._warned_at > _WARNING_SECONDS:
