@@ -1,36 +1,51 @@
-"""A model's chat template, run in Jinja's sandbox with the names that transformers provides."""
+"""A model's chat template, given a chat in the shape that it reads, as transformers gives it."""
 
-import json
 from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, replace
 from datetime import UTC, datetime
 from functools import cached_property
-from typing import Any, ClassVar, NoReturn
+from typing import Any
 
-from jinja2 import Template, TemplateError, nodes
-from jinja2.ext import Extension, loopcontrols
-from jinja2.parser import Parser
-from jinja2.sandbox import ImmutableSandboxedEnvironment
+from jinja2 import Template
 
 from batchmill_worker.executor.errors import JobError
+from batchmill_worker.executor.sandbox import LimitError, compile_template, run_template
+
+Chat = Sequence[Mapping[str, str]]
+
+# Texts for sample chats, which no template writes by itself.
+QUESTION, THOUGHT, ANSWER, FOLLOW_UP = "Zq1ask", "Zq2think", "Zq3answer", "Zq4again"
+_ORDER, _CUT = "Zq5order", "Zq6cut"
+_REASONING_NAMES = ("reasoning_content", "reasoning", "thinking")
 
 
-class _GenerationTag(Extension):
-    """`{% generation %}` marks text for training, and means nothing here."""
+@dataclass(frozen=True, slots=True)
+class _Dialect:
+    """Where a template needs something other than a plain chat."""
 
-    tags: ClassVar[set[str]] = {"generation"}  # type: ignore[misc]
+    needs_tool_list: bool = False
+    needs_parts: bool = False
+    needs_reasoning: bool = False
+    knows_developer: bool = False
 
-    def parse(self, parser: Parser) -> list[nodes.Node]:
-        next(parser.stream)
-        return parser.parse_statements(("name:endgeneration",), drop_needle=True)
+    def names(self, messages: Chat, variables: Mapping[str, Any]) -> dict[str, Any]:
+        return {
+            "tools": [] if self.needs_tool_list else None,
+            "documents": None,
+            **variables,
+            "messages": [self._message(message) for message in messages],
+        }
 
-
-def _raise_exception(message: str) -> NoReturn:
-    raise TemplateError(message)
-
-
-def _to_json(value: object, ensure_ascii: bool = False, **options: Any) -> str:
-    """Jinja's own filter escapes HTML, which models were not trained on."""
-    return json.dumps(value, ensure_ascii=ensure_ascii, **options)
+    def _message(self, given: Mapping[str, str]) -> dict[str, Any]:
+        message: dict[str, Any] = {key: text for key, text in given.items() if text is not None}
+        role = message.get("role")
+        if role == "developer" and not self.knows_developer:
+            message["role"] = "system"
+        if "reasoning_content" in message or (self.needs_reasoning and role == "assistant"):
+            message |= dict.fromkeys(_REASONING_NAMES, message.get("reasoning_content", ""))
+        if self.needs_parts:
+            message["content"] = [{"type": "text", "text": message["content"]}]
+        return message
 
 
 class ChatTemplate:
@@ -39,36 +54,123 @@ class ChatTemplate:
     def __init__(self, source: str | None, bos_token: str, eos_token: str) -> None:
         self._source = source
         self._tokens = {"bos_token": bos_token, "eos_token": eos_token}
+        self._sample_overran = False
 
     def render(
         self,
-        messages: Sequence[Mapping[str, str]],
+        messages: Chat,
         *,
         open_reply: bool = True,
+        continue_last: bool = False,
+        variables: Mapping[str, Any] | None = None,
         date: datetime | None = None,
     ) -> str:
+        """With `continue_last`, the text ends inside the last message, and no reply is opened."""
         if self._source is None:
             raise JobError(
                 "no_chat_template",
                 "the model has no chat template; send a raw `prompt` (--raw), or use a chat model",
             )
+        if isinstance(self._prepared, str):
+            raise _failure(self._prepared)
+        template, dialect = self._prepared
         try:
-            return self._compiled.render(
-                messages=messages,
-                add_generation_prompt=open_reply,
-                tools=None,
-                documents=None,
-                strftime_now=(date or datetime.now(UTC)).strftime,
-                **self._tokens,
-            )
+            if continue_last:
+                last = messages[-1]
+                messages = [*messages[:-1], {**last, "content": f"{last['content']}{_CUT} "}]
+            names = dialect.names(messages, variables or {})
+            text = self._run(template, names, open_reply and not continue_last, date)
         except Exception as error:  # A template is a program, and can raise anything.
-            raise JobError("template_error", f"the chat template failed: {error!s:.500}") from None
+            raise _failure(str(error) or type(error).__name__) from None
+        return _cut(text, last["content"]) if continue_last else text
+
+    def sample(self, messages: Chat, *, open_reply: bool = True, **variables: object) -> str:
+        """A render to learn about the template from: empty where it fails."""
+        if self._source is None or isinstance(self._prepared, str):
+            return ""
+        template, dialect = self._prepared
+        return self._try(template, dialect.names(messages, variables), open_reply)
+
+    def mentions(self, text: str) -> bool:
+        return text in (self._source or "")
 
     @cached_property
-    def _compiled(self) -> Template:
-        environment = ImmutableSandboxedEnvironment(
-            trim_blocks=True, lstrip_blocks=True, extensions=[loopcontrols, _GenerationTag]
+    def _prepared(self) -> tuple[Template, _Dialect] | str:
+        """The reason instead, if no chat can work, so that only the first job waits to learn it."""
+        try:
+            template = compile_template(self._source or "")
+            dialect = self._find_shape(template)
+        except Exception as error:
+            return str(error) or type(error).__name__
+        return template, self._find_roles(template, dialect)
+
+    def _find_shape(self, template: Template) -> _Dialect:
+        question = [{"role": "user", "content": QUESTION}]
+        for parts, tool_list in ((False, False), (False, True), (True, False), (True, True)):
+            dialect = _Dialect(needs_tool_list=tool_list, needs_parts=parts)
+            try:
+                text = self._run(template, dialect.names(question, {}), True, None)
+            except LimitError:
+                raise
+            except Exception:
+                continue
+            # In quotes, it comes from a list of parts that was printed whole.
+            if QUESTION in text and not (parts and repr(QUESTION) in text):
+                return dialect
+        return _Dialect()
+
+    def _find_roles(self, template: Template, dialect: _Dialect) -> _Dialect:
+        def shows(candidate: _Dialect, text: str, *chat: tuple[str, str]) -> bool:
+            messages = [{"role": role, "content": content} for role, content in chat]
+            return text in self._try(template, candidate.names(messages, {}), True)
+
+        history = ("user", QUESTION), ("assistant", ANSWER), ("user", FOLLOW_UP)
+        if not shows(dialect, ANSWER, *history):
+            candidate = replace(dialect, needs_reasoning=True)
+            dialect = candidate if shows(candidate, ANSWER, *history) else dialect
+        # Many templates print any role that they are given, though the model never saw it.
+        if self.mentions("'developer'") or self.mentions('"developer"'):
+            candidate = replace(dialect, knows_developer=True)
+            if shows(candidate, _ORDER, ("developer", _ORDER), ("user", QUESTION)):
+                return candidate
+        return dialect
+
+    def _try(self, template: Template, names: dict[str, Any], open_reply: bool) -> str:
+        # Start-up renders a dozen samples, and must not wait out the limit for each.
+        if self._sample_overran:
+            return ""
+        try:
+            return self._run(template, names, open_reply, None)
+        except Exception as error:
+            self._sample_overran = isinstance(error, LimitError)
+            return ""
+
+    def _run(
+        self, template: Template, names: dict[str, Any], open_reply: bool, date: datetime | None
+    ) -> str:
+        fixed = {
+            "add_generation_prompt": open_reply,
+            "strftime_now": (date or datetime.now(UTC)).strftime,
+        }
+        return run_template(template, self._tokens | names | fixed)
+
+
+def between(text: str, first: str, second: str) -> str:
+    """Empty unless both are there, in this order."""
+    middle, found, _ = text.partition(first)[2].partition(second)
+    return middle if found else ""
+
+
+def _cut(text: str, content: str) -> str:
+    head, found, tail = text.rpartition(_CUT)
+    if not found or content.strip() not in head:
+        raise _failure(
+            "it drops or rewrites the last message, so that message cannot be continued; "
+            "send its thinking as `reasoning_content`, or send a raw `prompt`"
         )
-        environment.filters["tojson"] = _to_json
-        environment.globals["raise_exception"] = _raise_exception
-        return environment.from_string(self._source or "")
+    # A template that trimmed the space after the mark would have trimmed the message's own.
+    return head if tail.startswith(" ") else head.rstrip()
+
+
+def _failure(reason: str) -> JobError:
+    return JobError("template_error", f"the chat template failed: {reason:.500}")
