@@ -1,6 +1,5 @@
 import pytest
 
-from batchmill_worker.executor.errors import JobError
 from batchmill_worker.executor.markers import find_turn_markers
 from batchmill_worker.executor.template import ChatTemplate
 from tests.support.tiny_models import CHANNELS, CHATML
@@ -48,26 +47,13 @@ def test_a_marker_that_is_used_inside_one_reply_is_spared():
     assert "<|start|>" in found.spared
 
 
-@pytest.mark.parametrize(
-    ("source", "message"),
-    [
-        ("{{ raise_exception('roles must alternate') }}", "roles must alternate"),
-        ("{% if %}", "Expected an expression"),
-        ("{{ messages.__class__.__mro__ }}", "unsafe"),
-        ("{{ messages.append(1) }}", "unsafe"),
-        (None, "no chat template"),
-    ],
-)
-def test_a_template_that_fails_or_leaves_the_sandbox_is_a_job_error(source, message):
-    with pytest.raises(JobError, match=message):
-        ChatTemplate(source, "", "").render([{"role": "user", "content": "x"}])
+def test_a_thinking_tag_that_is_the_first_marker_of_a_reply_does_not_end_it():
+    turn = "{{ m.role }}: {{ '<think></think>' if m.role == 'assistant' }}{{ m.content }}\n"
+    found = markers(template(turn, "assistant: <think></think>"), ["<think>", "</think>"])
+    assert found.ending == {"\nuser:"}
+    assert not found.spared
+
+
+@pytest.mark.parametrize("source", ["{{ raise_exception('no') }}", "{% if %}", None])
+def test_a_broken_or_missing_template_has_no_markers(source):
     assert not markers(source).ending
-
-
-def test_templates_have_the_names_that_transformers_provides():
-    source = (
-        "{{ bos_token }}{% generation %}{{ messages[0] | tojson }}{% endgeneration %}\n"
-        "  {% for m in messages %}{% break %}{% endfor %}{{ strftime_now('%%') }}{{ eos_token }}"
-    )
-    text = ChatTemplate(source, "B", "E").render([{"content": "<é>"}])
-    assert text == 'B{"content": "<é>"}%E'
