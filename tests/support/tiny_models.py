@@ -112,23 +112,33 @@ def write_scripted_model(path, script, *, vocab=None, template=CHATML, context=4
 
 
 def _write(path, vocab, template, context, width, layers, tensors):
-    writer = gguf.GGUFWriter(path, "llama")
-    writer.add_context_length(context)
-    writer.add_embedding_length(width)
+    writer = start_model(path, "llama", vocab, template, context, width, layers)
     writer.add_feed_forward_length(width)
-    writer.add_block_count(layers)
     writer.add_head_count(width // 32)
     writer.add_head_count_kv(width // 32)
+    norms = [f"blk.{n}.{name}_norm" for n in range(layers) for name in ("attn", "ffn")]
+    tensors |= {name: np.ones(width) for name in [*norms, "output_norm"]}
+    finish_model(writer, {f"{name}.weight": values for name, values in tensors.items()})
+    return path
+
+
+def start_model(path, architecture, vocab, template, context, width, layers):
+    """A writer that has the metadata which every architecture needs."""
+    writer = gguf.GGUFWriter(path, architecture)
+    writer.add_context_length(context)
+    writer.add_embedding_length(width)
+    writer.add_block_count(layers)
     writer.add_layer_norm_rms_eps(1e-5)
     vocab.write(writer)
     if template:
         writer.add_chat_template(template)
-    norms = [f"blk.{n}.{name}_norm" for n in range(layers) for name in ("attn", "ffn")]
-    tensors |= {name: np.ones(width) for name in [*norms, "output_norm"]}
+    return writer
+
+
+def finish_model(writer, tensors):
     for name, values in tensors.items():
-        writer.add_tensor(f"{name}.weight", values.astype(np.float32))
+        writer.add_tensor(name, values.astype(np.float32))
     writer.write_header_to_file()
     writer.write_kv_data_to_file()
     writer.write_tensors_to_file()
     writer.close()
-    return path

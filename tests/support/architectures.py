@@ -1,0 +1,182 @@
+"""Tiny models with made-up weights, one for each kind of memory that llama.cpp keeps.
+
+Recurrent states decay very slowly here, so that the first tokens of a prompt bear on the reply.
+"""
+
+from functools import partial
+
+import numpy as np
+
+from tests.support.tiny_models import CHATML, Vocab, finish_model, start_model, write_random_model
+
+WINDOW = 16
+SENTENCEPIECE = Vocab(kind="spm", add_bos=True)
+
+_WIDTH = 64
+_HEAD = 32
+_HEADS = _WIDTH // _HEAD
+_INNER = 2 * _WIDTH
+_KERNEL = 4
+_STATE = 16
+
+
+class _Draft:
+    """A model file in the making. Its shapes are numpy's: the reverse of llama.cpp's."""
+
+    def __init__(self, path, architecture, vocab, layers, embedding_scale=4.0):
+        self.writer = start_model(path, architecture, vocab, CHATML, 4096, _WIDTH, layers)
+        self.random = np.random.default_rng(0)
+        self._path = path
+        self._tensors = {
+            "token_embd.weight": self.matrix(len(vocab.entries), scale=embedding_scale),
+            "output.weight": self.matrix(len(vocab.entries), scale=3),
+            "output_norm.weight": np.ones(_WIDTH),
+        }
+
+    def matrix(self, rows, columns=_WIDTH, scale=1.0):
+        return self.random.normal(0, scale / columns**0.5, (rows, columns))
+
+    def weights(self, layer, **tensors):
+        self.plain(layer, {f"{name}.weight": values for name, values in tensors.items()})
+
+    def plain(self, layer, tensors):
+        self._tensors |= {f"blk.{layer}.{name}": values for name, values in tensors.items()}
+
+    def norms(self, layer, *names):
+        self.weights(layer, **{f"{name}_norm": np.ones(_WIDTH) for name in names})
+
+    def attention(self, layer, *, gated=False):
+        """All heads share one key and value."""
+        self.weights(
+            layer,
+            attn_q=self.matrix(2 * _WIDTH if gated else _WIDTH),
+            attn_k=self.matrix(_HEAD),
+            attn_v=self.matrix(_HEAD),
+            attn_output=self.matrix(_WIDTH, scale=4),
+            attn_q_norm=np.full(_HEAD, 1.3),
+            attn_k_norm=np.full(_HEAD, 1.3),
+        )
+
+    def feed_forward(self, layer):
+        self.weights(layer, **{f"ffn_{n}": self.matrix(_WIDTH) for n in ("gate", "up", "down")})
+
+    def declare_attention(self):
+        self.writer.add_feed_forward_length(_WIDTH)
+        self.writer.add_head_count(_HEADS)
+        self.writer.add_head_count_kv(1)
+
+    def declare_state(self, inner, rank):
+        self.writer.add_ssm_conv_kernel(_KERNEL)
+        self.writer.add_ssm_state_size(_STATE)
+        self.writer.add_ssm_inner_size(inner)
+        self.writer.add_ssm_time_step_rank(rank)
+
+    def decay_rates(self, *shape):
+        return -self.random.uniform(0.0002, 0.004, shape)
+
+    def finish(self):
+        finish_model(self.writer, self._tensors)
+        return self._path
+
+
+def write_gemma3(path):
+    """A layer that sees only the last `WINDOW` tokens, then one that sees them all."""
+    # Gemma multiplies its embeddings by the root of their width.
+    draft = _Draft(path, "gemma3", SENTENCEPIECE, layers=2, embedding_scale=0.5)
+    draft.declare_attention()
+    draft.writer.add_sliding_window(WINDOW)
+    draft.writer.add_sliding_window_pattern(2)
+    for layer in range(2):
+        draft.norms(layer, "attn", "post_attention", "ffn", "post_ffw")
+        draft.attention(layer)
+        draft.feed_forward(layer)
+    return draft.finish()
+
+
+def write_mamba(path):
+    """A recurrent state, and no KV cache."""
+    draft, rank = _Draft(path, "mamba", Vocab(), layers=2), 4
+    draft.declare_state(_INNER, rank)
+    for layer in range(2):
+        draft.norms(layer, "attn")
+        draft.weights(
+            layer,
+            ssm_in=draft.matrix(2 * _INNER),
+            ssm_conv1d=draft.matrix(_INNER, _KERNEL),
+            ssm_x=draft.matrix(rank + 2 * _STATE, _INNER),
+            ssm_dt=draft.matrix(_INNER, rank),
+            ssm_out=draft.matrix(_WIDTH, _INNER, scale=0.3),
+        )
+        draft.plain(
+            layer,
+            {
+                "ssm_conv1d.bias": np.zeros(_INNER),
+                "ssm_dt.bias": np.zeros(_INNER),
+                "ssm_a": draft.decay_rates(_INNER, _STATE),
+                "ssm_d": np.ones(_INNER),
+            },
+        )
+    return draft.finish()
+
+
+def write_mamba2(path):
+    """As Mamba, but the state is split into heads that each decay at one rate."""
+    draft, heads = _Draft(path, "mamba2", Vocab(), layers=2), _INNER // _HEAD
+    draft.declare_state(_INNER, heads)
+    draft.writer.add_ssm_group_count(1)
+    channels = _INNER + 2 * _STATE
+    for layer in range(2):
+        draft.norms(layer, "attn")
+        draft.weights(
+            layer,
+            ssm_in=draft.matrix(_INNER + channels + heads),
+            ssm_conv1d=draft.matrix(channels, _KERNEL),
+            ssm_norm=np.ones((1, _INNER)),
+            ssm_out=draft.matrix(_WIDTH, _INNER),
+        )
+        draft.plain(
+            layer,
+            {
+                "ssm_conv1d.bias": np.zeros(channels),
+                "ssm_dt.bias": np.zeros(heads),
+                "ssm_a": draft.decay_rates(heads, 1),
+                "ssm_d": np.ones((heads, 1)),
+            },
+        )
+    return draft.finish()
+
+
+def write_qwen35(path):
+    """A gated delta net layer, then an attention layer: both a state and a KV cache."""
+    draft, heads = _Draft(path, "qwen35", Vocab(), layers=2), _WIDTH // _STATE
+    draft.declare_attention()
+    draft.declare_state(_WIDTH, heads)
+    draft.writer.add_ssm_group_count(heads)
+    draft.writer.add_full_attention_interval(2)
+    draft.writer.add_rope_dimension_sections([6, 5, 5, 0])
+    draft.weights(
+        0,
+        attn_qkv=draft.matrix(3 * _WIDTH),
+        attn_gate=draft.matrix(_WIDTH),
+        ssm_conv1d=draft.matrix(3 * _WIDTH, _KERNEL),
+        ssm_alpha=draft.matrix(heads),
+        ssm_beta=draft.matrix(heads),
+        ssm_norm=np.ones(_STATE),
+        ssm_out=draft.matrix(_WIDTH, scale=1.5),
+    )
+    draft.plain(0, {"ssm_dt.bias": np.zeros(heads), "ssm_a": draft.decay_rates(heads)})
+    draft.attention(1, gated=True)
+    for layer in range(2):
+        draft.norms(layer, "attn", "post_attention")
+        draft.feed_forward(layer)
+    return draft.finish()
+
+
+WRITERS = {
+    "llama-bpe": write_random_model,
+    "llama-spm": partial(write_random_model, vocab=SENTENCEPIECE),
+    "gemma3": write_gemma3,
+    "mamba": write_mamba,
+    "mamba2": write_mamba2,
+    "qwen35": write_qwen35,
+}
