@@ -1,0 +1,85 @@
+"""Whatever memory a model has, other jobs and interruptions do not change a job's reply."""
+
+import random
+
+import pytest
+
+from batchmill.request import Assignment, parse_request
+from tests.integration.test_resume import in_legs
+from tests.support.architectures import WINDOW, WRITERS
+from tests.support.executors import Executor, assert_greedy, token_ids
+from tests.support.tiny_models import END_OF_TEXT, EOS, TURN
+
+ENDS = [EOS, TURN, END_OF_TEXT]
+
+
+@pytest.fixture(scope="module", params=WRITERS)
+def model(request, tmp_path_factory):
+    return WRITERS[request.param](tmp_path_factory.mktemp("models") / f"{request.param}.gguf")
+
+
+def letters(seed, count):
+    return "".join(random.Random(seed).choices("abcdefghijklmnop", k=count))
+
+
+# BOS is spelled out, since `assert_greedy` adds none.
+STEM = "<s>" + letters("stem", 2 * WINDOW + 5)
+
+
+def run_and_check(executor, model, jobs):
+    """Run (prompt, length of the reply) pairs together, and compare each with a run alone."""
+    requests = [{"prompt": prompt, "max_tokens": length} for prompt, length in jobs]
+    outcomes = executor.run(requests, ignore_eos=True)
+    for (prompt, length), outcome in zip(jobs, outcomes, strict=True):
+        assert outcome.error is None
+        assert len(token_ids(outcome.replies[0])) == length
+        assert_greedy(model, prompt, outcome.replies[0], ENDS)
+    return outcomes
+
+
+def test_the_check_notices_one_wrong_token_far_before_the_end_of_the_prompt(model):
+    (outcome,) = run_and_check(Executor(model, context=256), model, [(STEM, 20)])
+    with pytest.raises(AssertionError):
+        assert_greedy(model, STEM[:4] + "X" + STEM[5:], outcome.replies[0], ENDS)
+
+
+def test_jobs_of_unequal_lengths_share_steps_and_take_over_slots(model):
+    jobs = [("<s>" + letters(n, 1 + 5 * n), length) for n, length in enumerate([25, 4, 12, 18, 9])]
+    run_and_check(Executor(model, parallel=3, context=256), model, jobs)
+
+
+def test_jobs_with_a_stem_longer_than_the_window_go_their_own_ways(model):
+    prompts = [STEM + "0ab", STEM + "1", STEM[: WINDOW + 8] + "2cd", STEM + "0abef"]
+    run_and_check(Executor(model, parallel=3, context=256), model, [(p, 15) for p in prompts])
+
+
+def test_identical_prompts_are_answered_alike_together_and_later(model):
+    executor = Executor(model, parallel=3, context=256)
+    run_and_check(executor, model, [(STEM, 15)] * 3)
+    run_and_check(executor, model, [(STEM, 15)])
+
+
+def test_a_stem_serves_jobs_that_start_long_after_it_left_the_window(model):
+    # Once it has refilled the cells that the first job frees, llama.cpp goes on into those
+    # behind them, and takes the ones that have left the long job's window.
+    executor = Executor(model, parallel=2, context=256, kv_cache=512)
+    others = [("<s>" + letters(0, 9), 2), (STEM + "0", 6 * WINDOW), ("<s>" + letters(1, 9), 50)]
+    run_and_check(executor, model, [*others, (STEM + "1", 15)])
+    run_and_check(executor, model, [(STEM + "2", 15), (STEM[: WINDOW + 8] + "3", 15)])
+
+
+def test_jobs_that_outgrow_the_cache_are_set_aside_and_go_on_unchanged(model):
+    executor = Executor(model, parallel=3, context=128, kv_cache=128)
+    run_and_check(executor, model, [(STEM[:12] + end, 60) for end in "012"])
+
+
+@pytest.mark.parametrize("prefix_reuse", [False, True])
+def test_a_job_that_is_withdrawn_goes_on_unchanged_from_its_checkpoints(model, prefix_reuse):
+    request = parse_request(
+        {"prompt": STEM, "temperature": 0, "max_tokens": 30, "ignore_eos": True}
+    )
+    executor = Executor(model, context=256, prefix_reuse=prefix_reuse)
+    outcome, checkpoints = in_legs(executor, Assignment("job", 1, request.model_dump_json(), 0), 7)
+    assert len(checkpoints) >= 3
+    assert len(token_ids(outcome.replies[0])) == 30
+    assert_greedy(model, STEM, outcome.replies[0], ENDS)
