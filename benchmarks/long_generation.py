@@ -12,7 +12,7 @@ from pathlib import Path
 import numpy as np
 
 from batchmill import Request
-from batchmill.request import Assignment
+from batchmill.attempt import Assignment
 from batchmill_worker.executor import llama
 from batchmill_worker.executor.process import set_up
 from batchmill_worker.executor.protocol import Options, Setup
@@ -32,7 +32,7 @@ def main() -> None:
         model = write_random_model(Path(folder, "m.gguf"), context=tokens + 9, layers=1, width=32)
         _, intake, engine = set_up(Setup(model, Options(parallel=1, threads=1)))
     request = Request(prompt="a", max_tokens=tokens, ignore_eos=True, stop=["never written"])
-    engine.scheduler.add(intake.prepare([Assignment("job", 1, request.model_dump_json(), 0)])[0])
+    engine.add(intake.prepare([Assignment("job", 1, request.model_dump_json(), 0)])[0])
 
     logits = np.zeros((1, len(Vocab().entries)), np.float32)
     inside, decode = 0.0, llama.Context.decode

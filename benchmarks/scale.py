@@ -14,7 +14,7 @@ import psutil
 import psycopg
 import redis
 
-from batchmill.result import Checkpoint
+from batchmill.attempt import Checkpoint, Reply
 from batchmill.store import claims, leases, outcomes, progress
 from batchmill.store.database import Database
 from benchmarks.fleet import Fleet, running_fleet
@@ -89,7 +89,8 @@ def steady_costs(fleet: Fleet, database: Database) -> None:
     rounds, cpu = 200, postgres_cpu_seconds(fleet)
     for n in range(rounds):
         saved = [
-            Checkpoint(*job.key, n * 100, bytes(400), n * 400, "word" * 100, 60, 0) for job in jobs
+            Checkpoint(*job.key, n * 100, n * 400, Reply("word" * 100, bytes(400)), 60, 0)
+            for job in jobs
         ]
         outcomes.record(database, checkpoints=saved)
     used = postgres_cpu_seconds(fleet) - cpu

@@ -4,7 +4,7 @@ import sys
 from contextlib import suppress
 from multiprocessing.connection import Connection
 
-from batchmill.result import Outcome, Reply
+from batchmill.attempt import Outcome, Reply
 from batchmill_worker import child
 from batchmill_worker.executor.protocol import Ready, Report, Sizes
 
@@ -14,7 +14,7 @@ TOKENS = 128
 def answer(pipe: Connection) -> None:
     setup = pipe.recv()
     pipe.send(Ready([], Sizes(setup.options.parallel, 4096, 4096, 1), 4096))
-    reply = Reply("word " * TOKENS, bytes(4 * TOKENS), "stop", "end_token", 0)
+    reply = Reply("word " * TOKENS, bytes(4 * TOKENS), "stop", "end_token")
     while True:
         if isinstance(jobs := pipe.recv(), list):
             outcomes = [Outcome(*job.key, (reply,), prompt_tokens=60) for job in jobs]

@@ -6,6 +6,7 @@ from hypothesis import HealthCheck, settings
 
 from batchmill import Client
 from batchmill.store.database import Database
+from batchmill_worker.executor import llama
 from tests.support.commands import Shell
 from tests.support.servers import PostgresServer, RedisServer
 from tests.support.tiny_models import write_random_model
@@ -91,3 +92,16 @@ def fleet(postgres_url, broker_url, tmp_path):
         shell.env |= {"BATCHMILL_DATABASE_URL": postgres_url, "BATCHMILL_BROKER_URL": broker_url}
         shell.client = client
         yield shell
+
+
+@pytest.fixture
+def steps(monkeypatch):
+    """The number of tokens in each step that llama.cpp is given."""
+    sizes, decode = [], llama.Context.decode
+
+    def counting(context, chunks):
+        sizes.append(sum(len(chunk.tokens) for chunk in chunks))
+        return decode(context, chunks)
+
+    monkeypatch.setattr(llama.Context, "decode", counting)
+    return sizes

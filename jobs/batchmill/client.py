@@ -10,7 +10,7 @@ from batchmill.request import RequestLike, check_defaults, parse_each, parse_req
 from batchmill.settings import load_settings
 from batchmill.store import progress, results, submissions
 from batchmill.store.database import Database
-from batchmill.store.spool import Spool
+from batchmill.store.spool import Spool, reply_classes_of
 from batchmill.store.submissions import Terms
 
 
@@ -46,7 +46,7 @@ class Client:
         parsed = parse_request({} if request is None else request, model=model, defaults=fields)
         job_id = submissions.add_job(self._database, parsed, Terms(priority, deadline))
         self._link.wake_workers([str(parsed.model)])
-        return Job(self._link, job_id)
+        return Job(self._link, job_id, reply_classes_of(parsed))
 
     def submit(
         self,
@@ -78,4 +78,4 @@ class Client:
     def _submit_spool(self, spool: Spool, name: str | None, terms: Terms) -> Batch:
         batch_id = submissions.add_batch(self._database, spool, name=name, terms=terms)
         self._link.wake_workers(spool.counts)
-        return Batch(self._link, batch_id)
+        return Batch(self._link, batch_id, spool.reply_classes)

@@ -17,6 +17,7 @@ from batchmill.errors import (
 from batchmill.result import BatchStatus, Result
 from batchmill.store import checkpoints, controls, progress, removal, results
 from batchmill.store.database import Database
+from batchmill.store.spool import ReplyClasses
 
 logger = logging.getLogger(__name__)
 
@@ -83,10 +84,11 @@ class _Wait:
 
 
 class _Handle:
-    def __init__(self, link: Link, id: str) -> None:
+    def __init__(self, link: Link, id: str, reply_classes: ReplyClasses | None = None) -> None:
         self.id = id
         self._link = link
         self._database = link.database
+        self._reply_classes = reply_classes or {}
 
     def __repr__(self) -> str:
         return f"{type(self).__name__}({self.id!r})"
@@ -103,9 +105,25 @@ class _Handle:
 
         Each goes on from the tokens that it has, with no deadline.
         """
-        if count := controls.retry(self._database, self.id):
-            self._link.wake_workers(controls.models_of(self._database, self.id))
-        return count
+        return self._announce(controls.retry(self._database, self.id))
+
+    def extend(self, max_tokens: int | None = None) -> int:
+        """Continue what ended on `max_tokens` or `context`, and return how many jobs that is.
+
+        `max_tokens` is each choice's new total. `None` lifts the budget.
+        """
+        return self._announce(controls.extend(self._database, self.id, max_tokens))
+
+    def _announce(self, queued: int) -> int:
+        if queued:
+            lanes = controls.lanes_of(self._database, self.id)
+            self._link.wake_workers(lane.model for lane in lanes if not lane.private)
+        return queued
+
+    def _typed(self, result: Result) -> Result:
+        for choice in result.choices if self._reply_classes else ():
+            choice._reply_class = self._reply_classes.get(choice._schema_key)
+        return result
 
     @contextmanager
     def _waiting(self, timeout: float | None) -> Iterator[_Wait]:
@@ -119,7 +137,7 @@ class Job(_Handle):
     def wait(self, timeout: float | None = None) -> Result:
         """Wait for the job to end, in whatever way."""
         with self._waiting(timeout) as wait:
-            return wait.until(lambda: results.of_job(self._database, self.id))
+            return self._typed(wait.until(lambda: results.of_job(self._database, self.id)))
 
     def result(self, timeout: float | None = None) -> Result:
         """Wait for the job to succeed. Raises `JobFailedError` if it ends otherwise."""
@@ -129,7 +147,7 @@ class Job(_Handle):
         return result
 
     def stream(self, timeout: float | None = None) -> Iterator[str]:
-        """Yield the text from its start, as it is checkpointed. The pieces join to the result's.
+        """Yield choice 0's text from its start, as it is saved. The pieces join to the result's.
 
         Raises `JobFailedError` after the last piece of a job that did not succeed, and
         `JobRestartedError` if a worker with another model has to begin it again.
@@ -189,7 +207,7 @@ class Batch(_Handle):
 
         with self._waiting(timeout) as wait:
             while page := wait.until(next_page):
-                yield from page
+                yield from map(self._typed, page)
 
     def delete(self) -> None:
         """Remove the batch with all its requests and results, even while it runs."""

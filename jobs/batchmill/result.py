@@ -1,10 +1,10 @@
 """What a job gave, and how far a batch has come."""
 
-from dataclasses import dataclass
+import json
 from datetime import datetime
-from typing import Literal
+from typing import Any, Literal
 
-from pydantic import BaseModel, ConfigDict, JsonValue, computed_field
+from pydantic import BaseModel, ConfigDict, JsonValue, PrivateAttr, computed_field
 
 Status = Literal[
     "queued",  # waits for a worker
@@ -50,6 +50,20 @@ class Choice(_Record):
     stop_cause: StopCause | None
     seed: int
     logprobs: JsonValue = None
+    _schema_key: str | None = PrivateAttr(None)
+    _reply_class: type[BaseModel] | None = PrivateAttr(None)
+
+    @property
+    def parsed(self) -> Any:
+        """The reply as an instance of its `response_format` class, or else as plain JSON.
+
+        `None` if no JSON was asked for, or the reply was cut off.
+        """
+        if self._schema_key is None or self.finish_reason != "stop":
+            return None
+        if self._reply_class:
+            return self._reply_class.model_validate_json(self.text)
+        return json.loads(self.text)
 
 
 class Failure(_Record):
@@ -90,6 +104,14 @@ class Result(_Record):
     def finish_reason(self) -> FinishReason | None:
         return self.choices[0].finish_reason if self.choices else None
 
+    @property
+    def reasoning(self) -> str | None:
+        return self.choices[0].reasoning if self.choices else None
+
+    @property
+    def parsed(self) -> Any:
+        return self.choices[0].parsed if self.choices else None
+
 
 class BatchStatus(_Record):
     """A batch's counts at one moment."""
@@ -116,41 +138,3 @@ class BatchStatus(_Record):
     @property
     def done(self) -> bool:
         return self.queued == self.running == 0
-
-
-@dataclass(frozen=True, slots=True)
-class Reply:
-    """A choice as the executor made it."""
-
-    text: str
-    token_ids: bytes
-    """Little-endian 32-bit ids of the generated tokens."""
-    finish_reason: FinishReason | None
-    stop_cause: StopCause | None
-    seed: int
-
-
-@dataclass(frozen=True, slots=True)
-class Checkpoint:
-    """What a running job has added since its last checkpoint."""
-
-    job_id: str
-    attempt: int
-    token_start: int
-    token_ids: bytes
-    text_start: int
-    text: str
-    prompt_tokens: int
-    cached_tokens: int
-
-
-@dataclass(frozen=True, slots=True)
-class Outcome:
-    """How one attempt at a job ended, on its way from the executor to the store."""
-
-    job_id: str
-    attempt: int
-    replies: tuple[Reply, ...] = ()
-    prompt_tokens: int = 0
-    cached_tokens: int = 0
-    error: Failure | None = None

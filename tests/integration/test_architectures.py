@@ -4,10 +4,9 @@ import random
 
 import pytest
 
-from batchmill.request import Assignment, parse_request
-from tests.integration.test_resume import in_legs
+from batchmill_worker.executor import llama
 from tests.support.architectures import WINDOW, WRITERS
-from tests.support.executors import Executor, assert_greedy, token_ids
+from tests.support.executors import Executor, assert_greedy, assignment, in_legs, token_ids
 from tests.support.tiny_models import END_OF_TEXT, EOS, TURN
 
 ENDS = [EOS, TURN, END_OF_TEXT]
@@ -59,6 +58,29 @@ def test_identical_prompts_are_answered_alike_together_and_later(model):
     run_and_check(executor, model, [(STEM, 15)])
 
 
+@pytest.mark.parametrize("parallel", [1, 3])
+def test_choices_share_one_prefill(model, parallel, steps):
+    executor = Executor(model, parallel=parallel, context=256)
+    steps.clear()
+    (outcome,) = executor.run([{"prompt": STEM}], n=5, max_tokens=6, ignore_eos=True)
+    # Each choice computes the prompt's last token itself, for its logits.
+    assert sum(steps) == outcome.prompt_tokens - 1 + 5 * 6
+    for reply in outcome.replies:
+        assert_greedy(model, STEM, reply, ENDS)
+
+
+def test_a_shared_stem_is_computed_once(model):
+    jobs = [(STEM + end + "abc", 5) for end in "01234"]
+    first, *others = run_and_check(Executor(model, parallel=2, context=256), model, jobs)
+    assert {outcome.cached_tokens for outcome in others} == {first.prompt_tokens - 4}
+
+
+def test_only_a_recurrent_state_takes_memory_for_each_sequence(model):
+    footprint = llama.Model(model).footprint()
+    assert (footprint.slot_bytes > 6000) == (model.stem in ("mamba", "mamba2", "qwen35"))
+    assert (footprint.cell_bytes < 100) == model.stem.startswith("mamba")
+
+
 def test_a_stem_serves_jobs_that_start_long_after_it_left_the_window(model):
     # Once it has refilled the cells that the first job frees, llama.cpp goes on into those
     # behind them, and takes the ones that have left the long job's window.
@@ -75,11 +97,9 @@ def test_jobs_that_outgrow_the_cache_are_set_aside_and_go_on_unchanged(model):
 
 @pytest.mark.parametrize("prefix_reuse", [False, True])
 def test_a_job_that_is_withdrawn_goes_on_unchanged_from_its_checkpoints(model, prefix_reuse):
-    request = parse_request(
-        {"prompt": STEM, "temperature": 0, "max_tokens": 30, "ignore_eos": True}
-    )
+    job = assignment({"prompt": STEM}, max_tokens=30, ignore_eos=True)
     executor = Executor(model, context=256, prefix_reuse=prefix_reuse)
-    outcome, checkpoints = in_legs(executor, Assignment("job", 1, request.model_dump_json(), 0), 7)
+    outcome, checkpoints = in_legs(executor, job, 7)
     assert len(checkpoints) >= 3
     assert len(token_ids(outcome.replies[0])) == 30
     assert_greedy(model, STEM, outcome.replies[0], ENDS)

@@ -15,19 +15,6 @@ def letters(seed, count):
     return "".join(random.Random(seed).choices("abcdefgh ", k=count))
 
 
-@pytest.fixture
-def steps(monkeypatch):
-    """The number of tokens in each step that llama.cpp is given."""
-    sizes, decode = [], llama.Context.decode
-
-    def counting(context, chunks):
-        sizes.append(sum(len(chunk.tokens) for chunk in chunks))
-        return decode(context, chunks)
-
-    monkeypatch.setattr(llama.Context, "decode", counting)
-    return sizes
-
-
 def test_the_check_of_these_tests_notices_one_wrong_prompt_token(tiny_model):
     reply = Executor(tiny_model).reply({"prompt": "abcdefgh"}, max_tokens=30, ignore_eos=True)
     assert_greedy(tiny_model, "abcdefgh", reply, ENDS)

@@ -20,7 +20,7 @@ from batchmill import (
     Request,
     dispatch,
 )
-from batchmill.result import Outcome
+from batchmill.attempt import Outcome
 from batchmill.store import claims, leases, outcomes
 from tests.support.servers import free_port
 from tests.support.stores import query, success, worker

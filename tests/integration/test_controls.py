@@ -5,7 +5,7 @@ from datetime import UTC, datetime, timedelta, timezone
 import pytest
 
 from batchmill import Client, Failure, InputError, NotFoundError, Usage
-from batchmill.result import Outcome
+from batchmill.attempt import Outcome
 from batchmill.store import claims, controls, leases, outcomes, progress, removal
 from tests.support.stores import checkpoint, query, saved_tokens, success, worker
 
@@ -33,9 +33,7 @@ def test_cancel_keeps_partial_text_and_retry_goes_on_from_it(client, database, d
 
     assert batch.retry() == 6
     again = claims.claim(database, worker(), 9)
-    assert {job.job_id: len(job.token_ids) // 4 for job in again if job.token_ids} == {
-        running.job_id: 6
-    }
+    assert {job.job_id: job.saved[0].tokens for job in again if job.saved} == {running.job_id: 6}
     outcomes.record(database, [success(job) for job in again])
     assert [(r.status, r.error) for r in batch.as_completed(0)] == [("succeeded", None)] * 7
     assert batch.status().usage == Usage(prompt_tokens=70, cached_tokens=28, completion_tokens=21)

@@ -16,7 +16,7 @@ def build(tmp_path):
         with open_prompt_builder(
             str(write_random_model(tmp_path / "m.gguf", **options))
         ) as prompts:
-            return list(prompts.build(parse_request(request)))
+            return list(prompts.build(parse_request(request)).tokens)
 
     return build
 

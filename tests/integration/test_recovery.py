@@ -27,7 +27,7 @@ def test_the_next_attempt_gets_the_checkpoints_and_a_stale_one_adds_none(databas
         )
     leases.revoke(database)
     (second,) = claims.claim(database, worker(), 1)
-    assert second.token_ids == checkpoint(first, 0, "abc").token_ids
+    assert second.saved == (checkpoint(first, 0, "abc").stretch,)
     outcomes.record(database, checkpoints=[checkpoint(first, 3, "stale")], handed_back=[first.key])
     assert leases.renew(database, worker(), {first.key, second.key}) == {second.key}
     assert saved_tokens(database_url) == 3
@@ -63,7 +63,7 @@ def test_another_model_starts_the_job_again_and_its_record_says_so(client, datab
     stream = job.stream(timeout=20)
     assert next(stream) == "old"
     (second,) = claims.claim(database, worker("w2", model_fingerprint="fp_2"), 1)
-    assert second.token_ids == b""
+    assert second.saved == ()
     with pytest.raises(JobRestartedError):
         next(stream)
     outcomes.record(database, [success(second, "new")])

@@ -5,26 +5,14 @@ from datetime import UTC, datetime
 
 import pytest
 
-from batchmill.request import Assignment, parse_request
-from tests.support.executors import Executor, summary
-from tests.support.tiny_models import write_random_model, write_scripted_model
+from batchmill.attempt import Assignment
+from batchmill.request import parse_request
+from tests.support.executors import Executor, in_legs, summary
+from tests.support.tiny_models import Vocab, write_random_model, write_scripted_model
 
 
 def assignment(**fields):
     return Assignment("job", 1, parse_request({"prompt": "Go", **fields}).model_dump_json(), 3)
-
-
-def in_legs(executor, job, steps):
-    """Run it, but withdraw it every `steps` steps. Returns its outcome and checkpoints."""
-    checkpoints = []
-    while True:
-        so_far = job.token_ids + b"".join(checkpoint.token_ids for checkpoint in checkpoints)
-        sequences, outcomes = executor.intake.prepare([replace(job, token_ids=so_far)])
-        executor.engine.scheduler.add(sequences)
-        for _ in range(steps):
-            if outcomes := outcomes or executor.engine.step():
-                return outcomes[0], checkpoints
-        checkpoints += executor.engine.withdraw({job.key})[0]
 
 
 def test_the_random_stream_continues_and_each_token_is_generated_once(tmp_path):
@@ -47,14 +35,14 @@ def test_checkpointed_text_is_always_a_prefix_of_the_final_text(tmp_path, stop):
     text = ""
     for checkpoint in checkpoints:
         assert checkpoint.text_start == len(text)
-        text += checkpoint.text
+        text += checkpoint.stretch.text
     assert text == outcome.replies[0].text == ("a😀" if stop == "END" else "a😀ENDz")
 
 
 def test_a_worker_with_a_smaller_context_ends_the_job_and_keeps_all_its_text(tiny_model):
     job = assignment(max_tokens=100, ignore_eos=True, logit_bias={101: 100})
     _, (checkpoint,) = in_legs(Executor(tiny_model), job, 60)
-    job = replace(job, token_ids=checkpoint.token_ids)
+    job = job.after([checkpoint])
     outcome, _ = in_legs(Executor(tiny_model, context=30), job, 1)
     assert summary(outcome.replies[0]) == ("a" * 60, "length", "context", 60)
 
@@ -67,5 +55,5 @@ def test_a_template_sees_the_day_of_the_submit_however_late_the_job_resumes(tmp_
         assignment(prompt=None, messages=[{"role": "user", "content": ""}]),
         created_at=datetime(1999, 1, 1, tzinfo=UTC),
     )
-    (sequence,), _ = executor.intake.prepare([job])
-    assert b"".join(sequence.pieces[token] for token in sequence.tokens) == b"1999"
+    (prepared,), _ = executor.intake.prepare([job])
+    assert list(prepared.prompt) == [Vocab().id(bytes([digit])) for digit in b"1999"]

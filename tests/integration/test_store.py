@@ -9,7 +9,7 @@ from datetime import UTC, datetime
 import pytest
 
 from batchmill import DatabaseError, Failure, InputError, NotFoundError, Request, Usage
-from batchmill.result import Outcome
+from batchmill.attempt import Outcome
 from batchmill.store import claims, leases, outcomes, progress, removal, results, spool, submissions
 from batchmill.store.database import Database
 from tests.support.stores import add_batch, query, success, worker

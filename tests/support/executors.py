@@ -1,12 +1,21 @@
 """The executor's parts, driven inside the test's own process."""
 
+from contextlib import closing
+
 import numpy as np
 
-from batchmill.request import Assignment, parse_request
+from batchmill.attempt import Assignment
+from batchmill.request import parse_request
 from batchmill_worker.executor import llama
 from batchmill_worker.executor.backend import Chunk
 from batchmill_worker.executor.process import set_up
 from batchmill_worker.executor.protocol import Options, Setup, Sizes
+
+
+def assignment(request, job_id="job", **defaults):
+    """Greedy unless told otherwise."""
+    parsed = parse_request(request, defaults={"temperature": 0, **defaults})
+    return Assignment(job_id, 1, parsed.model_dump_json(), parsed.seed or 0)
 
 
 class Executor:
@@ -16,17 +25,13 @@ class Executor:
         self.most_running = 0
 
     def run(self, requests, **defaults):
-        """The outcomes, in the order of `requests`. Greedy unless told otherwise."""
-        parsed = [parse_request(r, defaults={"temperature": 0, **defaults}) for r in requests]
-        sequences, outcomes = self.intake.prepare(
-            [
-                Assignment(str(index), 1, request.model_dump_json(), request.seed or 0)
-                for index, request in enumerate(parsed)
-            ]
+        """The outcomes, in the order of `requests`."""
+        jobs, outcomes = self.intake.prepare(
+            [assignment(r, str(index), **defaults) for index, r in enumerate(requests)]
         )
+        self.engine.add(jobs)
         scheduler = self.engine.scheduler
-        scheduler.add(sequences)
-        while scheduler.has_work:
+        while self.engine.jobs:
             outcomes += self.engine.step()
             self.most_running = max(self.most_running, len(scheduler.running))
         return sorted(outcomes, key=lambda outcome: int(outcome.job_id))
@@ -37,6 +42,18 @@ class Executor:
         return outcome.replies[0]
 
 
+def in_legs(executor, job, steps):
+    """Run it, but withdraw it every `steps` steps. Returns its outcome and checkpoints."""
+    checkpoints = []
+    while True:
+        jobs, outcomes = executor.intake.prepare([job.after(checkpoints)])
+        executor.engine.add(jobs)
+        for _ in range(steps):
+            if outcomes := outcomes or executor.engine.step():
+                return outcomes[0], checkpoints
+        checkpoints += executor.engine.withdraw({job.key})[0]
+
+
 def token_ids(reply):
     return np.frombuffer(reply.token_ids, "<i4").tolist()
 
@@ -45,16 +62,20 @@ def summary(reply):
     return reply.text, reply.finish_reason, reply.stop_cause, len(token_ids(reply))
 
 
+def logits_alone(model_path, tokens):
+    """After each token, from a context that takes them one by one and holds nothing else."""
+    with closing(llama.Model(model_path)) as model:
+        sizes = Sizes(parallel=1, context=2048, kv_cache=2048, threads=1)
+        with closing(llama.Context(model, sizes)) as context:
+            steps = (Chunk(0, position, [token], 1) for position, token in enumerate(tokens))
+            return np.array([context.decode([chunk])[0].copy() for chunk in steps], np.float64)
+
+
 def assert_greedy(model_path, prompt, reply, banned=()):
     """Each token is the best one, within rounding, for a sequence that has a context to itself."""
-    model = llama.Model(model_path)
-    tokens = model.vocabulary.tokenize(prompt, parse_special=True)
-    context = llama.Context(model, Sizes(parallel=1, context=2048, kv_cache=2048, threads=1))
-    for position, token in enumerate(tokens[:-1]):
-        context.decode([Chunk(0, position, [token], False)])
-    fed = tokens[-1]
-    for position, token in enumerate(token_ids(reply), len(tokens) - 1):
-        logits = context.decode([Chunk(0, position, [fed], True)])[0]
-        logits[list(banned)] = -np.inf
-        assert logits[token] > logits.max() - 0.1, f"token at position {position + 1}"
-        fed = token
+    with closing(llama.Model(model_path, vocabulary_only=True)) as model:
+        tokens = list(model.vocabulary.tokenize(prompt, parse_special=True))
+    rows = logits_alone(model_path, tokens + token_ids(reply))[len(tokens) - 1 : -1]
+    rows[:, list(banned)] = -np.inf
+    for position, (token, logits) in enumerate(zip(token_ids(reply), rows, strict=True)):
+        assert logits[token] > logits.max() - 0.1, f"token {position + 1} of the reply"

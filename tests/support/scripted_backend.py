@@ -6,8 +6,9 @@ from zlib import crc32
 import numpy as np
 
 from batchmill import Request
+from batchmill_worker.executor.generation import Generation, Rules
+from batchmill_worker.executor.job import Job
 from batchmill_worker.executor.sampling import Sampler
-from batchmill_worker.executor.sequence import Limits, Sequence
 
 VOCABULARY = 16
 PIECES = [f"{token:x}".encode() for token in range(VOCABULARY)]
@@ -26,13 +27,14 @@ class Cell:
 
 class ScriptedBackend:
     def __init__(self, slots, cells, batch_size=8, *, shares=True):
-        self.batch_size, self.cells, self.shares = batch_size, cells, shares
-        self.slots = [[] for _ in range(slots)]
+        self.batch_size = self.max_outputs = batch_size
+        self.slots, self.cells, self.has_state = slots, cells, not shares
+        self.held = [[] for _ in range(slots)]
         self.steps = []
 
     @property
     def used(self):
-        return len({cell for slot in self.slots for cell in slot})
+        return len({cell for slot in self.held for cell in slot})
 
     @property
     def computed(self):
@@ -46,31 +48,34 @@ class ScriptedBackend:
         self.steps.append(sizes)
         chosen = []
         for chunk in chunks:
-            slot = self.slots[chunk.slot]
+            slot = self.held[chunk.slot]
             assert chunk.start == len(slot)
             slot += map(Cell, chunk.tokens)
-            if chunk.wants_logits:
-                chosen.append(next_token(cell.token for cell in slot))
+            for end in range(len(slot) - chunk.outputs, len(slot)):
+                chosen.append(next_token(cell.token for cell in slot[: end + 1]))
         return np.eye(VOCABULARY, dtype=np.float32)[chosen]
 
     def has_prefix(self, slot):
-        return self.shares and bool(self.slots[slot])
+        return not self.has_state and bool(self.held[slot])
 
     def share(self, source, target, length):
-        assert self.shares
-        assert not self.slots[target]
-        assert length <= len(self.slots[source])
-        self.slots[target] = self.slots[source][:length]
+        assert not self.has_state or length == len(self.held[source])
+        assert not self.held[target]
+        assert length <= len(self.held[source])
+        self.held[target] = self.held[source][:length]
 
     def truncate(self, slot, length):
-        assert self.shares or length == 0
-        del self.slots[slot][length:]
+        assert not self.has_state or length == 0
+        del self.held[slot][length:]
 
 
-def sequence(job_id, prompt, *, context, max_tokens=None, ends=False):
-    sampler = Sampler(Request(prompt="-", temperature=0), seed=0)
-    limits = Limits(context, max_tokens, end_tokens=[END] if ends else [])
-    return Sequence(str(job_id), 1, array("i", prompt), sampler, limits, PIECES)
+def job(job_id, prompt, *, context, max_tokens=None, ends=False, n=1, priority=0, saved=()):
+    sampler = Sampler.of(Request(prompt="-", temperature=0))
+    rules = Rules(PIECES, context - len(prompt), max_tokens, end_tokens=[END] if ends else [])
+    generations = [Generation(index, rules, sampler) for index in range(n)]
+    for reply in saved:
+        generations[reply.index].resume(reply)
+    return Job((str(job_id), 1), array("i", prompt), generations, priority)
 
 
 def expected_reply(prompt, *, context, max_tokens=None, ends=False):

@@ -5,8 +5,8 @@ from contextlib import closing
 import numpy as np
 from sqlalchemy import text
 
+from batchmill.attempt import Checkpoint, Outcome, Reply
 from batchmill.request import parse_each
-from batchmill.result import Checkpoint, Outcome, Reply
 from batchmill.store import submissions
 from batchmill.store.database import Database
 from batchmill.store.leases import Worker
@@ -43,12 +43,12 @@ def worker(name="w1", **fields):
 def checkpoint(assignment, start, text):
     """One token for each character."""
     token_ids = np.arange(start, start + len(text), dtype="<i4").tobytes()
-    return Checkpoint(*assignment.key, start, token_ids, start, text, 10, 4)
+    return Checkpoint(*assignment.key, start, start, Reply(text, token_ids), 10, 4)
 
 
 def success(assignment, reply="ok", tokens=3):
     token_ids = np.arange(tokens, dtype="<i4").tobytes()
-    made = Reply(reply, token_ids, "stop", "end_token", assignment.seed)
+    made = Reply(reply, token_ids, "stop", "end_token")
     return Outcome(
         assignment.job_id, assignment.attempt, (made,), prompt_tokens=10, cached_tokens=4
     )

@@ -1,7 +1,7 @@
 import pytest
 
-from batchmill.request import Assignment
-from batchmill.result import Failure, Outcome
+from batchmill.attempt import Assignment, Outcome
+from batchmill.result import Failure
 from batchmill_worker.executor.protocol import Report
 from batchmill_worker.quarantine import RETRY_BUDGET, Quarantine
 from tests.support.stores import checkpoint
@@ -18,7 +18,7 @@ def test_only_the_guilty_job_fails_and_endless_others_do_not_delay_that(guilty, 
     running, deaths, failed = {}, 0, []
     sent = jobs.add(assignments(64))
     for _ in range(60):
-        running |= {job.job_id: (job, len(job.token_ids) // 4) for job in sent}
+        running |= {job.job_id: (job, sum(reply.tokens for reply in job.saved)) for job in sent}
         if guilty in running and running[guilty][1] == fatal_token:
             running, deaths = {}, deaths + 1
             key = jobs.after_death()
@@ -40,7 +40,7 @@ def test_a_job_that_makes_progress_between_deaths_never_fails_and_loses_no_check
         jobs.note(Report(checkpoints=[checkpoint(job, start, "x")]))
         assert jobs.after_death() is None
         (resumed,) = jobs.note(Report())
-    assert resumed.token_ids == checkpoint(job, 0, "x" * 10).token_ids
+    assert resumed.saved == (checkpoint(job, 0, "x" * 10).stretch,)
 
 
 def test_a_suspect_that_has_no_slot_keeps_no_new_job_out():

@@ -1,9 +1,14 @@
+import re
+from pathlib import Path
+
 import pytest
-from hypothesis import given
+from hypothesis import given, settings
 from hypothesis import strategies as st
+from openai.types import completion_create_params
+from openai.types.chat import completion_create_params as chat_params
 
 from batchmill import InputError, Message, Request
-from batchmill.request import MAX_REQUEST_BYTES, parse_request
+from batchmill.request import MAX_REQUEST_BYTES, budget_of, foreign, parse_request, structure_of
 from batchmill.store.sort_key import sort_key
 from batchmill.store.spool import JobRow
 
@@ -13,6 +18,13 @@ def nested(depth):
     for _ in range(depth - 1):
         value = {"a": value}
     return value
+
+
+def user(content, **fields):
+    return {"prompt": None, "messages": [{"role": "user", "content": content, **fields}]}
+
+
+CHAT = user("x")
 
 
 def test_a_string_is_one_user_message():
@@ -39,6 +51,40 @@ def test_the_forms_that_real_files_use_are_accepted():
     assert (request.logit_bias, request.top_k) == ({5: -100}, 40)
 
 
+def test_every_field_of_openai_is_known_and_may_be_null():
+    names = {
+        *chat_params.CompletionCreateParamsStreaming.__annotations__,
+        *completion_create_params.CompletionCreateParamsStreaming.__annotations__,
+    }
+    assert parse_request(dict.fromkeys(names) | {"prompt": "x"}) == Request(prompt="x")
+
+
+def test_the_docs_list_every_field():
+    table = (Path(__file__).parents[2] / "docs/requests.md").read_text()
+    listed = re.findall(r"`(\w+)`", " ".join(re.findall(r"^\| ([^|]+)\|", table, re.MULTILINE)))
+    assert not {*Request.model_fields, *foreign.IDLE} - set(listed)
+
+
+def test_fields_with_no_effect_are_accepted():
+    idle = {"user": "u", "store": True, "service_tier": "flex", "prompt_cache_key": "k"}
+    neutral = {"stream": False, "tools": [], "tool_choice": "auto", "modalities": ["text"]}
+    assert Request(prompt="x", **idle, **neutral) == Request(prompt="x")
+
+
+def test_text_parts_are_joined_and_a_list_of_one_prompt_is_unwrapped():
+    parts = [{"type": "text", "text": "a"}, {"type": "text", "text": "b"}]
+    assert parse_request(user(parts, refusal=None)) == parse_request("a\nb")
+    assert [Request(prompt=p).prompt for p in (["a"], [[1, 2]], [1, 2])] == ["a", [1, 2], [1, 2]]
+
+
+def test_a_default_yields_to_the_same_setting_under_another_name():
+    defaults = {"max_completion_tokens": 99, "response_format": {"type": "json_object"}}
+    request = parse_request(
+        {"prompt": "x", "max_tokens": 5, "guided_regex": "a"}, defaults=defaults
+    )
+    assert (budget_of(request), structure_of(request)) == (5, ("regex", "a"))
+
+
 @pytest.mark.parametrize(
     ("fields", "message"),
     [
@@ -49,7 +95,7 @@ def test_the_forms_that_real_files_use_are_accepted():
         ({"answer": 4}, "answer: is not a supported field; data of your own goes in `metadata`"),
         ({"prompt": None, "messages": [{"role": "robot", "content": ""}]}, "messages[0].role: "),
         ({"prompt": None, "messages": []}, "messages: "),
-        ({"max_tokens": 0}, "max_tokens: input should be greater than or equal to 1"),
+        ({"max_tokens": -1}, "max_tokens: input should be greater than or equal to 0"),
         ({"max_tokens": True}, "max_tokens: must be a number"),
         ({"temperature": float("nan")}, "temperature: "),
         ({"top_p": 1.5}, "top_p: "),
@@ -62,8 +108,45 @@ def test_the_forms_that_real_files_use_are_accepted():
         ({"prompt": "ab\ud83d"}, "prompt: holds half a surrogate pair at character 3"),
         ({"metadata": {"a": [{"\0": 1}]}}, "metadata: holds a NUL"),
         ({"metadata": {"a": float("inf")}}, "metadata: "),
-        ({"metadata": nested(33)}, "metadata: is nested deeper than 32"),
-        ({"metadata": nested(600)}, "metadata: is nested deeper than 32"),
+        ({"metadata": nested(65)}, "metadata: is nested deeper than 64"),
+        ({"metadata": nested(600)}, "metadata: is nested deeper than 64"),
+        ({"prompt": ["a", "b"]}, "prompt: holds several prompts"),
+        ({"prompt": []}, "prompt: is empty"),
+        ({"prompt": [1, -1]}, "prompt[1]: input should be greater"),
+        ({"prompt": [True]}, "prompt[0]: must be a number"),
+        ({"n": 1025}, "n: input should be less than or equal to 1024"),
+        ({"n": 0}, "n: "),
+        ({"presence_penalty": 2.1}, "presence_penalty: "),
+        ({"repetition_penalty": 0}, "repetition_penalty: "),
+        ({"logprobs": 101}, "logprobs: input should be less than or equal to 100"),
+        ({"top_logprobs": 2}, "top_logprobs: needs `logprobs: true`"),
+        ({"min_tokens": 9, "max_tokens": 8}, "min_tokens: is over the budget of 8"),
+        ({**CHAT, "max_tokens": 0}, "max_tokens: must be 1 or more in a chat"),
+        ({**CHAT, "echo": True}, "echo: needs a raw `prompt`"),
+        ({**CHAT, "logprobs": 5}, "logprobs: is true or false in a chat"),
+        ({**CHAT, "continue_final_message": True, "add_generation_prompt": True}, "continue_final"),
+        ({"tools": [{"type": "function"}]}, "tools: is not supported with this value"),
+        ({"stream": True}, "stream: is not supported with this value"),
+        ({"audio": {"voice": "x"}}, "audio: is not a supported field"),
+        ({"n_predict": 5}, "n_predict: is not a supported field; did you mean `max_tokens`"),
+        ({"top_logprob": 5}, "top_logprob: is not a supported field; did you mean `top_logprobs`"),
+        (user([{"type": "image_url"}]), "messages[0].content: has a part of type 'image_url'"),
+        (user([{"type": "text", "text": "\0"}]), "messages[0].content: holds a NUL"),
+        (user("x", tool_calls=[{}]), "messages[0].tool_calls: is not a supported field"),
+        ({"response_format": {"type": "xml"}}, "response_format.type: "),
+        ({"response_format": {"type": "json_schema"}}, "response_format: needs `json_schema.sch"),
+        (
+            {"response_format": {"type": "json_schema", "json_schema": {"shema": {}}}},
+            "response_format.json_schema.shema: is not a supported field; did you mean `schema`",
+        ),
+        ({"guided_json": "{"}, "guided_json: is not JSON"),
+        ({"guided_json": nested(65)}, "guided_json: is nested deeper than 64"),
+        ({"guided_json": {"const": "\0"}}, "guided_json: holds a NUL"),
+        ({"guided_regex": "a" * (2**20 + 1)}, "guided_regex: is over 1,048,576 characters"),
+        ({"guided_choice": []}, "guided_choice: "),
+        ({"guided_regex": "a", "guided_choice": ["a"]}, "has both `guided_choice` and `guided_r"),
+        ({"structured_outputs": {}}, "structured_outputs: needs exactly one of"),
+        ({"guided_json": {}, "schema_in_prompt": True}, "schema_in_prompt: needs a chat"),
         ({"model": "a\nb"}, "model: the name must be printable"),
     ],
 )
@@ -86,10 +169,35 @@ JSON = st.recursive(
 )
 
 
-@given(st.dictionaries(st.sampled_from(list(Request.model_fields)) | TEXT, JSON, max_size=2))
-def test_any_json_is_refused_in_words_or_reaches_the_worker_unchanged(fields):
+WORDS = st.sampled_from(
+    [
+        "type",
+        "text",
+        "json_object",
+        "json_schema",
+        "schema",
+        "role",
+        "user",
+        "content",
+        "json",
+        "regex",
+    ]
+)
+NEAR_MISSES = st.recursive(
+    WORDS | st.integers(-1, 3) | st.booleans() | st.none(),
+    lambda inner: st.lists(inner, max_size=2) | st.dictionaries(WORDS, inner, max_size=2),
+    max_leaves=5,
+)
+NAMES = st.sampled_from([*Request.model_fields, *Request.model_fields, *foreign.IDLE]) | TEXT
+
+
+@settings(max_examples=300)
+@given(
+    st.sampled_from([{"prompt": "x"}, CHAT]), st.dictionaries(NAMES, JSON | NEAR_MISSES, max_size=2)
+)
+def test_any_json_is_refused_in_words_or_reaches_the_worker_unchanged(base, fields):
     try:
-        request = parse_request({"prompt": "x", **fields}, model="m")
+        request = parse_request(base | fields, model="m")
     except InputError:
         return
     stored = Request.model_validate_json(JobRow.of(request).body)

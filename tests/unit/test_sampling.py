@@ -13,7 +13,13 @@ LOGITS = np.random.default_rng(1).normal(0, 2.5, 700).astype(np.float32)
 
 
 def sampler(seed=0, banned=(), **fields):
-    return Sampler(Request(prompt="-", **fields), seed, banned)
+    own = Sampler.of(Request(prompt="-", **fields), banned, seed)
+
+    def choose(logits, position):
+        own.bias(logits)
+        return own.sample(logits, position)
+
+    return choose
 
 
 def expected_distribution(temperature=1, top_k=0, top_p=1, min_p=0, logit_bias=None):
@@ -48,7 +54,7 @@ def test_tokens_follow_the_distribution_that_the_fields_define(fields, monkeypat
     draws = 2000
     monkeypatch.setattr(sampling, "uniform", lambda _, position: (position + 0.5) / draws)
     choose = sampler(**fields)
-    counts = Counter(choose.sample(LOGITS.copy(), position) for position in range(draws))
+    counts = Counter(choose(LOGITS.copy(), position) for position in range(draws))
     expected = expected_distribution(**fields)
     assert counts.keys() <= expected.keys()
     assert all(abs(counts[token] - share * draws) <= 1.01 for token, share in expected.items())
@@ -61,7 +67,7 @@ def test_tokens_follow_the_distribution_that_the_fields_define(fields, monkeypat
 )
 def test_the_narrowest_settings_give_the_top_token(fields):
     choose = sampler(**fields)
-    assert {choose.sample(LOGITS.copy(), n) for n in range(20)} == {LOGITS.argmax()}
+    assert {choose(LOGITS.copy(), n) for n in range(20)} == {LOGITS.argmax()}
 
 
 @pytest.mark.parametrize("fraction", [0, math.nextafter(1, 0)])
@@ -70,14 +76,14 @@ def test_a_banned_token_is_never_drawn_even_with_a_bias(fraction, fields, monkey
     monkeypatch.setattr(sampling, "uniform", lambda *_: fraction)
     banned = [*range(300), *range(500, 700)]
     choose = sampler(banned=banned, logit_bias={0: 100}, **fields)
-    assert 300 <= choose.sample(LOGITS.copy(), 0) < 500
+    assert 300 <= choose(LOGITS.copy(), 0) < 500
 
 
 def test_randomness_depends_on_seed_and_position_alone():
-    forwards = [sampler(7).sample(LOGITS.copy(), n) for n in range(30)]
+    forwards = [sampler(7)(LOGITS.copy(), n) for n in range(30)]
     one = sampler(7)
-    assert [one.sample(LOGITS.copy(), n) for n in reversed(range(30))] == forwards[::-1]
-    assert [sampler(8).sample(LOGITS.copy(), n) for n in range(30)] != forwards
+    assert [one(LOGITS.copy(), n) for n in reversed(range(30))] == forwards[::-1]
+    assert [sampler(8)(LOGITS.copy(), n) for n in range(30)] != forwards
 
 
 def test_random_numbers_are_even_and_unrelated_between_neighbouring_seeds():
@@ -92,4 +98,4 @@ def test_logits_that_are_no_numbers_fail_the_job(bad):
     logits = LOGITS.copy()
     logits[5] = bad
     with pytest.raises(JobError, match="logits at token 3"):
-        sampler().sample(logits, 2)
+        sampler()(logits, 2)

@@ -1,22 +1,23 @@
 import random
+from functools import partial
 
 import pytest
 
+from batchmill.attempt import join_stretches
 from batchmill_worker.executor.engine import Engine
 from batchmill_worker.executor.protocol import Sizes
-from batchmill_worker.executor.sequence import Sequence
 from tests.support.executors import token_ids
-from tests.support.scripted_backend import PIECES, ScriptedBackend, expected_reply, sequence
+from tests.support.scripted_backend import ScriptedBackend, expected_reply, job
 
 
-def make(slots, cells, *, real_cells=None, reuse=True, **options):
-    backend = ScriptedBackend(slots, real_cells or cells, **options)
+def make(slots, cells, *, real_cells=None, reuse=True, spare=0, **options):
+    backend = ScriptedBackend(slots + spare, real_cells or cells, **options)
     return backend, Engine(backend, Sizes(slots, cells, cells, 1), prefix_reuse=reuse)
 
 
 def drain(engine):
     outcomes = []
-    while engine.scheduler.has_work:
+    while engine.jobs:
         outcomes += engine.step()
     return outcomes
 
@@ -28,37 +29,39 @@ def test_every_job_gets_its_own_reply_and_no_cell_leaks(seed):
     context = pick.randint(50, min(cells, 120))
     # A backend with less room than it was said to have answers "no room" by surprise.
     real_cells = pick.choice([cells, cells, max(context, cells // 2)])
+    shares = pick.random() < 0.7
+    spare = 0 if shares else pick.randint(0, 2)
     backend, engine = make(
-        pick.randint(1, 8), cells, real_cells=real_cells, shares=pick.random() < 0.8
+        pick.randint(1, 8), cells, real_cells=real_cells, shares=shares, spare=spare
     )
     stems = [pick.choices(range(1, 4), k=pick.randint(1, 35)) for _ in range(3)]
-    expected, saved, outcomes = {}, {}, []
-    for job in range(pick.randint(1, 25)):
+    expected, makers, saved, outcomes, thrown_away = {}, {}, {}, [], 0
+    for name in map(str, range(pick.randint(1, 20))):
         prompt = pick.choice(stems) + pick.choices(range(1, 4), k=pick.randint(0, 8))
         limits = {"max_tokens": pick.choice([1, 5, 40, None]), "ends": pick.random() < 0.3}
-        expected[str(job)] = expected_reply(prompt, context=context, **limits)
-        arrival = sequence(job, prompt, context=context, **limits)
-        arrival.priority = pick.choice([0, 0, 1, 2])
-        engine.scheduler.add([arrival])
-        if pick.random() < 0.3:
-            # Any job leaves, and comes back with nothing but its checkpoint.
-            old = pick.choice(engine.scheduler.sequences)
-            checkpoints, _ = engine.withdraw({(old.job_id, 1)})
-            saved[old.job_id] = saved.get(old.job_id, b"") + b"".join(
-                c.token_ids for c in checkpoints
-            )
-            new = Sequence(
-                old.job_id, 1, old.tokens[: old.prompt_length], old.sampler, old.limits, PIECES
-            )
-            new.resume(saved[old.job_id])
-            engine.scheduler.add([new])
-        while engine.scheduler.has_work and pick.random() < 0.7:
+        n, priority = pick.choice([1, 1, 1, 3, 10]), pick.choice([0, 0, 1, 2])
+        expected[name] = [expected_reply(prompt, context=context, **limits)] * n
+        makers[name] = partial(job, name, prompt, context=context, n=n, priority=priority, **limits)
+        engine.add([makers[name]()])
+        if pick.random() < 0.4:
+            # Any job leaves. It is cancelled, or comes back with nothing but its checkpoints.
+            old, _ = key = pick.choice(list(engine.jobs))
+            stretches = [checkpoint.stretch for checkpoint in engine.withdraw({key})[0]]
+            saved[old] = join_stretches([*saved.get(old, ()), *stretches])
+            if pick.random() < 0.3:
+                del expected[old]
+                thrown_away += sum(reply.tokens for reply in saved[old])
+            else:
+                engine.add([makers[old](saved=saved[old])])
+        while engine.jobs and pick.random() < 0.8:
             outcomes += engine.step()
             assert engine.scheduler.cache.used == backend.used
     outcomes += drain(engine)
     assert len(outcomes) == len(expected)
-    assert {o.job_id: token_ids(o.replies[0]) for o in outcomes} == expected
-    assert engine.generated_tokens == sum(map(len, expected.values()))
+    assert {o.job_id: list(map(token_ids, o.replies)) for o in outcomes} == expected
+    kept = sum(len(reply) for replies in expected.values() for reply in replies)
+    assert engine.generated_tokens == kept + thrown_away
+    assert engine.scheduler.running == engine.scheduler.waiting == []
     assert engine.scheduler.cache.make_room(cells)
     assert backend.used == 0
 
@@ -67,7 +70,7 @@ def test_every_job_gets_its_own_reply_and_no_cell_leaks(seed):
 def test_sorted_prompts_cost_exactly_their_prefix_tree(slots):
     backend, engine = make(slots, 1000)
     prompts = [[1] * 20 + [a] * 10 + [b] * 5 for a in (2, 3) for b in (4, 5, 6)]
-    engine.scheduler.add(sequence(n, p, context=99, max_tokens=4) for n, p in enumerate(prompts))
+    engine.add(job(n, p, context=99, max_tokens=4) for n, p in enumerate(prompts))
     outcomes = sorted(drain(engine), key=lambda outcome: outcome.job_id)
     assert backend.computed == 20 + 2 * 10 + 6 * 5 + 6 * 3
     assert [outcome.cached_tokens for outcome in outcomes] == [0, 30, 30, 20, 30, 30]
@@ -75,7 +78,7 @@ def test_sorted_prompts_cost_exactly_their_prefix_tree(slots):
 
 def test_without_prefix_reuse_every_prompt_is_computed_whole():
     backend, engine = make(2, 1000, reuse=False)
-    engine.scheduler.add(sequence(n, [1] * 20, context=99, max_tokens=1) for n in range(3))
+    engine.add(job(n, [1] * 20, context=99, max_tokens=1) for n in range(3))
     assert [outcome.cached_tokens for outcome in drain(engine)] == [0, 0, 0]
     assert backend.computed == 60
 
@@ -83,35 +86,35 @@ def test_without_prefix_reuse_every_prompt_is_computed_whole():
 def test_an_idle_prefix_outlasts_an_unrelated_job():
     _, engine = make(3, 1000)
     for prompt in ([1] * 30, [2] * 30, [1] * 29 + [3]):
-        engine.scheduler.add([sequence(0, prompt, context=99, max_tokens=2)])
+        engine.add([job(0, prompt, context=99, max_tokens=2)])
         (outcome,) = drain(engine)
     assert outcome.cached_tokens == 29
 
 
-def test_a_step_is_one_prompt_chunk_or_one_token_of_each_sequence():
+def test_a_step_has_equally_many_tokens_of_each_of_its_sequences():
     backend, engine = make(3, 1000)
-    engine.scheduler.add(sequence(n, [n + 1] * 20, context=99, max_tokens=3) for n in range(3))
+    engine.add(job(n, [n + 1] * 20, context=99, max_tokens=3) for n in range(3))
     drain(engine)
-    assert backend.steps == [[8], [8], [4]] * 3 + [[1, 1, 1]] * 2
+    assert backend.steps == [[8]] * 6 + [[4, 4], [4]] + [[1, 1, 1]] * 2
 
 
 def test_a_freed_slot_is_filled_while_the_others_go_on():
     _, engine = make(2, 1000)
     budgets = [50, 2, 2, 2]
-    engine.scheduler.add(sequence(n, [1], context=99, max_tokens=b) for n, b in enumerate(budgets))
+    engine.add(job(n, [1], context=99, max_tokens=b) for n, b in enumerate(budgets))
     assert [outcome.job_id for outcome in drain(engine)] == ["1", "2", "3", "0"]
 
 
 def test_endless_short_jobs_do_not_starve_a_long_one():
     _, engine = make(2, 2000, batch_size=512, reuse=False)
-    engine.scheduler.add([sequence("long", [1], context=999, max_tokens=3)])
-    engine.scheduler.add(sequence(n, [2] * 500, context=999, max_tokens=1) for n in range(40))
+    engine.add([job("long", [1], context=999, max_tokens=3)])
+    engine.add(job(n, [2] * 500, context=999, max_tokens=1) for n in range(40))
     assert [outcome.job_id for outcome in drain(engine)].index("long") < 30
 
 
 def test_a_full_cache_sets_the_youngest_aside_and_keeps_its_count_of_cached_tokens():
     backend, engine = make(2, 150)
-    engine.scheduler.add(sequence(n, [n + 1] * 10, context=150, max_tokens=100) for n in range(2))
+    engine.add(job(n, [n + 1] * 10, context=150, max_tokens=100) for n in range(2))
     outcomes = drain(engine)
     assert [(o.job_id, o.cached_tokens) for o in outcomes] == [("0", 0), ("1", 0)]
     assert [1, 1] in backend.steps
@@ -126,12 +129,11 @@ def test_a_full_cache_sets_the_youngest_aside_and_keeps_its_count_of_cached_toke
 def test_an_urgent_job_displaces_others_which_then_go_on(slots, cells, prompt):
     _, engine = make(slots, cells)
     limits = {"context": cells, "max_tokens": 30}
-    engine.scheduler.add(sequence(n, [n + 1] * prompt, **limits) for n in range(2))
+    engine.add(job(n, [n + 1] * prompt, **limits) for n in range(2))
     for _ in range(20):
         engine.step()
-    urgent = sequence("urgent", [9] * 40, context=cells, max_tokens=1)
-    urgent.priority = 1
-    engine.scheduler.add([urgent])
+    urgent = job("urgent", [9] * 40, context=cells, max_tokens=1, priority=1)
+    engine.add([urgent])
     assert [o.job_id for _ in range(5) for o in engine.step()] == ["urgent"]
     assert [
         token_ids(outcome.replies[0]) for outcome in sorted(drain(engine), key=lambda o: o.job_id)

@@ -7,11 +7,13 @@ import pytest
 from batchmill_worker.executor.errors import SetupError
 from batchmill_worker.executor.machine import Machine, memory_limit, usable_cores
 from batchmill_worker.executor.protocol import Options, Sizes
-from batchmill_worker.executor.sizing import choose_sizes
+from batchmill_worker.executor.sizing import Footprint, choose_sizes
 
 
-def sizes(*, gpu=False, fits=1_000_000, trained=8192, **options):
-    return choose_sizes(Options(**options), Machine(gpu, fits * 100, cores=6), trained, 100)
+def sizes(*, gpu=False, fits=1_000_000, trained=8192, state=0, **options):
+    return choose_sizes(
+        Options(**options), Machine(gpu, fits * 100, cores=6), trained, Footprint(100, state)
+    )
 
 
 def test_a_cpu_takes_no_more_cache_than_it_is_likely_to_use():
@@ -27,6 +29,11 @@ def test_a_gpu_takes_most_of_its_free_memory_but_no_more_than_its_jobs_can_fill(
 def test_an_unset_context_shrinks_to_what_memory_allows():
     assert sizes(gpu=True, fits=10_000, trained=131_072).context == 8500
     assert sizes(kv_cache=1000).context == 1000
+
+
+def test_recurrent_states_take_their_memory_first_and_at_most_half_of_it():
+    assert sizes(gpu=True, fits=100_000, state=50_000) == Sizes(64, 8192, 56_950, 6)
+    assert sizes(gpu=True, fits=100_000, state=500_000).parallel == 8
 
 
 def test_a_given_context_is_never_shrunk():

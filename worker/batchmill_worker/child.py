@@ -13,8 +13,8 @@ from collections import deque
 from contextlib import suppress
 from multiprocessing import Pipe
 
+from batchmill.attempt import Assignment
 from batchmill.errors import ModelError
-from batchmill.request import Assignment
 from batchmill_worker.executor.protocol import Ready, Refused, Report, Setup, Withdrawal
 
 # -P keeps the current folder, with whatever modules it holds, off the import path.

@@ -15,19 +15,29 @@ if TYPE_CHECKING:
     from batchmill_worker.executor.prompt import PromptBuilder
 
 
-def count_tokens(requests: Iterable[RequestLike], *, model: str | os.PathLike[str]) -> list[int]:
-    """The `prompt_tokens` that each request would have. `model` is what `--model` takes."""
-    with open_prompt_builder(os.fspath(model)) as prompts:
+def count_tokens(
+    requests: Iterable[RequestLike],
+    *,
+    model: str | os.PathLike[str],
+    chat_template: str | None = None,
+) -> list[int]:
+    """The `prompt_tokens` that each request would have.
+
+    `model` is what `--model` takes. `chat_template` is Jinja source, in place of the model's.
+    """
+    with open_prompt_builder(os.fspath(model), chat_template) as prompts:
         counts: list[int] = []
         try:
-            parse_each(requests, lambda request, _: counts.append(len(prompts.build(request))))
+            parse_each(
+                requests, lambda request, _: counts.append(len(prompts.build(request).tokens))
+            )
         except JobError as error:
             raise InputError(f"request {len(counts)}: {error}") from None
         return counts
 
 
 @contextmanager
-def open_prompt_builder(model: str) -> Iterator[PromptBuilder]:
+def open_prompt_builder(model: str, chat_template: str | None = None) -> Iterator[PromptBuilder]:
     # Imported here, so that a worker's own process never loads llama.cpp, nor CUDA with it.
     from batchmill_worker.executor.llama import Model
     from batchmill_worker.executor.prompt import PromptBuilder
@@ -39,6 +49,6 @@ def open_prompt_builder(model: str) -> Iterator[PromptBuilder]:
     except SetupError as error:
         raise ModelError(f"{path}: {error}") from None
     try:
-        yield PromptBuilder(loaded.vocabulary, loaded.chat_template)
+        yield PromptBuilder(loaded.vocabulary, chat_template or loaded.chat_template)
     finally:
         loaded.close()

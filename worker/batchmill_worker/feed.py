@@ -7,8 +7,8 @@ import time
 from collections.abc import Callable
 from typing import Self
 
+from batchmill.attempt import AttemptKey
 from batchmill.errors import DatabaseUnavailableError
-from batchmill.request import AttemptKey
 from batchmill.store import claims, controls, leases, removal
 from batchmill.store.changes import Ended
 from batchmill.store.database import Database

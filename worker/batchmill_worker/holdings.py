@@ -4,7 +4,7 @@ import threading
 from collections.abc import Iterable
 from dataclasses import dataclass
 
-from batchmill.request import Assignment, AttemptKey
+from batchmill.attempt import Assignment, AttemptKey
 
 
 class Claim:

@@ -1,8 +1,6 @@
 """Which jobs an executor is given after it has died, so that only the guilty one fails."""
 
-from dataclasses import replace
-
-from batchmill.request import Assignment, AttemptKey
+from batchmill.attempt import Assignment, AttemptKey, Checkpoint
 from batchmill_worker.executor.protocol import Report
 
 # A job fails once the executor has died this often in a row with that job alone and no progress.
@@ -14,7 +12,7 @@ class Quarantine:
 
     def __init__(self) -> None:
         self._jobs: dict[AttemptKey, Assignment] = {}
-        self._checkpointed: dict[AttemptKey, list[bytes]] = {}
+        self._checkpointed: dict[AttemptKey, list[Checkpoint]] = {}
         self._strikes: dict[AttemptKey, int] = {}
         self.in_flight: set[AttemptKey] = set()
         self._unproven: set[AttemptKey] = set()
@@ -37,8 +35,8 @@ class Quarantine:
     def note(self, report: Report) -> list[Assignment]:
         """Follow a report. Returns the jobs to send now."""
         for checkpoint in report.checkpoints:
-            key = checkpoint.job_id, checkpoint.attempt
-            self._checkpointed.setdefault(key, []).append(checkpoint.token_ids)
+            key = checkpoint.key
+            self._checkpointed.setdefault(key, []).append(checkpoint)
             self._strikes.pop(key, None)
             self._unproven.discard(key)
         for key in report.departures():
@@ -69,8 +67,4 @@ class Quarantine:
     def _launch(self, keys: list[AttemptKey]) -> list[Assignment]:
         self.in_flight.update(keys)
         self._unproven.update(keys)
-        return [self._as_it_stands(key) for key in keys]
-
-    def _as_it_stands(self, key: AttemptKey) -> Assignment:
-        job, since = self._jobs[key], self._checkpointed.get(key)
-        return replace(job, token_ids=b"".join([job.token_ids, *since])) if since else job
+        return [self._jobs[key].after(self._checkpointed.get(key, [])) for key in keys]

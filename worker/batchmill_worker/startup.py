@@ -9,6 +9,7 @@ from batchmill_worker.executor.errors import CUDA_ADVICE
 from batchmill_worker.executor.machine import usable_cores
 from batchmill_worker.executor.protocol import Options, Ready, Setup
 from batchmill_worker.models import ModelFile, resolve_model
+from batchmill_worker.models.fingerprint import with_template
 from batchmill_worker.supervisor import Supervisor
 
 logger = logging.getLogger(__name__)
@@ -42,6 +43,8 @@ def plan_posts(
     if len(groups) > 1 and not options.threads:
         options = replace(options, threads=max(1, usable_cores() // len(groups)))
     file = resolve_model(model)
+    if options.chat_template:
+        file = replace(file, fingerprint=with_template(file.fingerprint, options.chat_template))
     return [Post(settings, file, alias, options, group, gpu is not None) for group in groups]
 
 

@@ -6,9 +6,9 @@ import time
 from collections.abc import Iterable
 from typing import Self
 
+from batchmill.attempt import Assignment, AttemptKey, Outcome
 from batchmill.errors import ModelError
-from batchmill.request import Assignment, AttemptKey
-from batchmill.result import Failure, Outcome
+from batchmill.result import Failure
 from batchmill_worker.child import Child, ExecutorDiedError
 from batchmill_worker.executor.protocol import Ready, Report, Setup, Withdrawal
 from batchmill_worker.quarantine import Quarantine

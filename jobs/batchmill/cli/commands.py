@@ -58,7 +58,7 @@ def cli() -> None:
 @options.output_format
 @options.name
 @options.alias
-@options.raw
+@options.reading
 @options.request_defaults
 @options.gpu
 @options.executor_options
@@ -70,7 +70,7 @@ def run(
     file_format: str | None,
     name: str | None,
     alias: str | None,
-    raw: bool,
+    reading: Values,
     defaults: Values,
     gpu: str | None,
     executor: Values,
@@ -88,7 +88,7 @@ def run(
     from batchmill_worker.startup import plan_posts
 
     alias = _alias(model, alias)
-    source = _input_file(file, alias, defaults, raw)
+    source = _input_file(file, alias, defaults, reading)
     plan = partial(plan_posts, load_settings(**given), model, alias, Options(**executor), gpu)
     with _database(given) as database:
         export = Export(output, file_format, keep=[file, Path(database.location)])
@@ -102,7 +102,7 @@ def run(
 @options.name
 @click.option("--priority", type=int, default=0, help="Higher runs first. [default: 0]")
 @options.deadline
-@options.raw
+@options.reading
 @options.request_defaults
 @options.producer_settings
 def submit(
@@ -111,7 +111,7 @@ def submit(
     name: str | None,
     priority: int,
     deadline: datetime | timedelta | None,
-    raw: bool,
+    reading: Values,
     defaults: Values,
     given: Values,
 ) -> None:
@@ -121,7 +121,7 @@ def submit(
     from batchmill.store.submissions import Terms
 
     terms = Terms(priority, deadline)
-    source = _input_file(file, None if model is None else _alias(model), defaults, raw)
+    source = _input_file(file, None if model is None else _alias(model), defaults, reading)
     with Client(**given) as client, Spool() as spool:
         source.read(spool.add)
         click.echo(client._submit_spool(spool, name, terms).id)
@@ -196,13 +196,54 @@ def results(batch: str, output: Path | None, file_format: str | None, given: Val
 @cli.command()
 @options.file
 @options.model
-@options.raw
-def count(file: Path, model: str, raw: bool) -> None:
+@options.reading
+@options.chat_template
+def count(file: Path, model: str, reading: Values, chat_template: str | None) -> None:
     """Count each request's prompt tokens, without generating."""
     _require_worker_extra("count")
     from batchmill.cli.count import count_file
 
-    sys.exit(0 if count_file(_input_file(file, _alias(model), {}, raw), model) else 1)
+    source = _input_file(file, _alias(model), {}, reading)
+    sys.exit(0 if count_file(source, model, chat_template) else 1)
+
+
+@cli.command()
+@operations.target
+@click.option("--max-tokens", type=int, help="Each reply's new total. [default: until the end]")
+@click.option("--model", help="Do the work here and now, for a batch that `run` made.")
+@options.output
+@options.output_format
+@options.gpu
+@options.executor_options
+@options.worker_settings
+def extend(
+    target: str,
+    max_tokens: int | None,
+    model: str | None,
+    output: Path | None,
+    file_format: str | None,
+    gpu: str | None,
+    executor: Values,
+    given: Values,
+) -> None:
+    """Continue the replies that ran out of tokens or context, from where they stopped."""
+    if model is None:
+        if output or file_format or gpu or executor != {"prefix_reuse": True}:
+            raise InputError("-o and the worker's options need --model")
+        operations.extend(target, max_tokens, given)
+        return
+    _require_worker_extra("extend --model")
+    from batchmill.cli.run import extend_here
+    from batchmill.formats.export import Export
+    from batchmill.settings import load_settings
+    from batchmill_worker.executor.protocol import Options
+    from batchmill_worker.startup import plan_posts
+
+    plan = partial(plan_posts, load_settings(**given), model, options=Options(**executor), gpu=gpu)
+    with _database(given) as database:
+        export = Export(output, file_format, keep=[Path(database.location)])
+        succeeded = extend_here(database, target, max_tokens, plan, export)
+    sys.exit(0 if succeeded else 1)
 
 
 for control in (operations.wait, operations.cancel, operations.retry, operations.delete):
@@ -232,12 +273,12 @@ def _database(given: Values) -> Iterator["Database"]:
         yield database
 
 
-def _input_file(path: Path, model: str | None, defaults: Values, raw: bool) -> "InputFile":
+def _input_file(path: Path, model: str | None, defaults: Values, reading: Values) -> "InputFile":
     from batchmill.formats.batch_input import InputFile
     from batchmill.request import check_defaults
 
     check_defaults(defaults)
-    return InputFile(path, model, defaults, raw)
+    return InputFile(path, model, defaults, **reading)
 
 
 def _alias(model: str, alias: str | None = None) -> str:
@@ -245,7 +286,9 @@ def _alias(model: str, alias: str | None = None) -> str:
 
 
 def _require_worker_extra(command: str) -> None:
-    if not all(map(find_spec, ["llama_cpp", "gguf", "huggingface_hub", "psutil", "pynvml"])):
+    if not all(
+        map(find_spec, ["llama_cpp", "gguf", "huggingface_hub", "llguidance", "psutil", "pynvml"])
+    ):
         raise InputError(
             f"`batchmill {command}` needs the worker extra; in a checkout, "
             "install it with: pip install '.[worker]'"

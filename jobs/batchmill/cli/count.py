@@ -11,16 +11,16 @@ from batchmill_worker.counting import open_prompt_builder
 from batchmill_worker.executor.errors import JobError
 
 
-def count_file(source: InputFile, model: str) -> bool:
+def count_file(source: InputFile, model: str, chat_template: str | None) -> bool:
     """Print a line for each request, then the totals. False if a prompt could not be built."""
     total = longest = refused = 0
     with Spool() as spool:
         source.read(spool.add)
-        with open_prompt_builder(model) as prompts:
+        with open_prompt_builder(model, chat_template) as prompts:
             for row in (row for chunk in spool.chunks() for row in chunk):
                 line: dict[str, object] = {"custom_id": row.custom_id, "prompt_tokens": None}
                 try:
-                    count = len(prompts.build(Request.model_validate_json(row.body)))
+                    count = len(prompts.build(Request.model_validate_json(row.body)).tokens)
                 except JobError as error:
                     line["error"] = error.failure.model_dump()
                     refused += 1

@@ -14,15 +14,15 @@ from batchmill.cli.terminal import counted, say
 if TYPE_CHECKING:
     from batchmill.handles import Batch, Job
 
-_target = click.argument("target", metavar="BATCH|JOB")
+target = click.argument("target", metavar="BATCH|JOB")
 
 
 @click.command()
-@_target
+@target
 @options.producer_settings
 def wait(target: str, given: Values) -> None:
     """Wait until a batch or job has ended. Exits 1 unless all succeeded."""
-    from batchmill.cli.status import describe
+    from batchmill.cli.status import describe, say_labelled
     from batchmill.result import Result
 
     with _handle(target, given) as handle:
@@ -30,13 +30,12 @@ def wait(target: str, given: Values) -> None:
     if isinstance(end, Result):
         say(f"{end.job_id} {end.status}" + (f": {end.error.message}" if end.error else ""))
         sys.exit(0 if end.status == "succeeded" else 1)
-    for label, text in describe(end):
-        say(f"{label:<9}{text}")
+    say_labelled(describe(end))
     sys.exit(0 if end.succeeded == end.total else 1)
 
 
 @click.command()
-@_target
+@target
 @options.producer_settings
 def cancel(target: str, given: Values) -> None:
     """Stop the jobs that have not ended. They keep their text so far."""
@@ -45,16 +44,29 @@ def cancel(target: str, given: Values) -> None:
 
 
 @click.command()
-@_target
+@target
 @options.producer_settings
 def retry(target: str, given: Values) -> None:
     """Queue again the jobs that failed, were cancelled or expired."""
     with _handle(target, given) as handle:
-        say(f"{counted(handle.retry(), 'job')} queued again")
+        _say_queued(handle, handle.retry())
+
+
+def extend(target: str, max_tokens: int | None, given: Values) -> None:
+    with _handle(target, given) as handle:
+        _say_queued(handle, handle.extend(max_tokens))
+
+
+def _say_queued(handle: "Batch | Job", count: int) -> None:
+    from batchmill.store.controls import lanes_of
+
+    is_local = count and any(lane.private for lane in lanes_of(handle._database, handle.id))
+    advice = "; give the same `batchmill run` command again to do them" if is_local else ""
+    say(f"{counted(count, 'job')} queued again{advice}")
 
 
 @click.command()
-@_target
+@target
 @options.producer_settings
 def delete(target: str, given: Values) -> None:
     """Remove a batch or a lone job, with its requests and results."""

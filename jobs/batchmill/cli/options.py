@@ -51,8 +51,34 @@ request_defaults = _group(
         min_p={"type": float, "help": "For rows that set none. [default: 0]"},
         seed={"type": int, "help": "For rows that set none. [default: drawn for each job]"},
         stop={"multiple": True, "help": "For rows that set none. May be repeated."},
+        n={"type": int, "help": "Choices for rows that set none. [default: 1]"},
+        presence_penalty={"type": float, "help": "For rows that set none. [default: 0]"},
+        frequency_penalty={"type": float, "help": "For rows that set none. [default: 0]"},
+        repetition_penalty={"type": float, "help": "For rows that set none. [default: 1]"},
+        reasoning_effort={"metavar": "LEVEL", "help": "For rows that set none."},
+        repetition_guard={"is_flag": True, "help": "End a reply that has fallen into a loop."},
+        schema_in_prompt={"is_flag": True, "help": "Show the model each row's JSON schema."},
         ignore_eos={"is_flag": True, "help": "Never pick an end token, unless a row says so."},
     ),
+)
+
+
+def _template_source(_context: object, _option: object, path: Path | None) -> str | None:
+    try:
+        source = None if path is None else path.read_text(encoding="utf-8-sig")
+    except (OSError, UnicodeError) as error:
+        raise click.BadParameter(f"{path} cannot be read as UTF-8 text: {error}") from None
+    if source is not None and not ("{{" in source or "{%" in source):
+        raise click.BadParameter(f"{path} is not a Jinja template")
+    return source
+
+
+chat_template = click.option(
+    "--chat-template",
+    type=click.Path(path_type=Path, readable=False),
+    callback=_template_source,
+    metavar="FILE",
+    help="A Jinja chat template, in place of the model's own.",
 )
 
 executor_options = _group(
@@ -84,7 +110,8 @@ executor_options = _group(
             "--prefix-reuse/--no-prefix-reuse",
             default=True,
             help="Compute shared prompt prefixes once. [default: on]",
-        )
+        ),
+        "chat_template": chat_template,
     },
 )
 
@@ -148,8 +175,20 @@ model = click.option(
 )
 alias = click.option("--alias", help="The model's name in jobs. [default: the file's stem]")
 name = click.option("--name", help="A name for the batch, to use in place of its id.")
-raw = click.option(
-    "--raw", is_flag=True, help="A plain row's `prompt` is raw text, not a user message."
+reading = _group(
+    "reading",
+    {
+        "raw": click.option(
+            "--raw", is_flag=True, help="A plain row's `prompt` is raw text, not a user message."
+        ),
+        "dropped": click.option(
+            "--drop-field",
+            "dropped",
+            multiple=True,
+            metavar="NAME",
+            help="Leave this field out of every request and message. May be repeated.",
+        ),
+    },
 )
 output = click.option(
     "-o", "--output", type=click.Path(path_type=Path, readable=False), help="Write results here."

@@ -7,11 +7,12 @@ from collections.abc import Callable
 from contextlib import ExitStack
 
 from batchmill.cli.meter import Meter
-from batchmill.cli.status import describe
+from batchmill.cli.status import describe, say_labelled
 from batchmill.cli.terminal import counted, say
+from batchmill.errors import InputError
 from batchmill.formats.batch_input import InputFile
 from batchmill.formats.export import Export
-from batchmill.store import progress, results, submissions
+from batchmill.store import controls, progress, results, submissions
 from batchmill.store.database import Database
 from batchmill.store.spool import Spool
 from batchmill.store.submissions import Terms
@@ -19,6 +20,9 @@ from batchmill_worker.executor.protocol import Options
 from batchmill_worker.feed import Feed
 from batchmill_worker.local import work_until_done
 from batchmill_worker.startup import Post, start_executor
+from batchmill_worker.supervisor import Supervisor
+
+_NOTHING_LEFT = "nothing was left to do"
 
 
 def run_file(
@@ -29,7 +33,7 @@ def run_file(
     export: Export,
 ) -> bool:
     """True when every job succeeded. `plan` may download a model, so the file is read first."""
-    speed = "nothing was left to do"
+    speed = _NOTHING_LEFT
     with ExitStack() as stack:
         spool = stack.enter_context(Spool())
         source.read(spool.add)
@@ -43,8 +47,31 @@ def run_file(
             batch_id = submissions.add_batch(
                 database, spool, name=name, terms=Terms(private=True), key=key
             )
-            feeds = [Feed(*pair, batch_id=batch_id) for pair in zip(posts, executors, strict=True)]
-            speed = _work(database, batch_id, feeds)
+            speed = _work(database, batch_id, posts, executors)
+    return _conclude(database, batch_id, speed, export)
+
+
+def extend_here(
+    database: Database,
+    batch: str,
+    max_tokens: int | None,
+    plan: Callable[[str], list[Post]],
+    export: Export,
+) -> bool:
+    """True when every job succeeded. `plan` takes the model's alias."""
+    batch_id = progress.find_batch(database, batch)
+    lane, *_ = controls.lanes_of(database, batch_id)
+    if not lane.private:
+        raise InputError(f"{batch} was submitted for workers, who extend it too; leave out --model")
+    posts = plan(lane.model)
+    if results.fingerprint_of(database, batch_id) not in (None, posts[0].model.fingerprint):
+        raise InputError(f"{batch} was made with other weights or another chat template")
+    speed = _NOTHING_LEFT
+    with ExitStack() as stack:
+        executors = [stack.enter_context(start_executor(post)) for post in posts]
+        controls.extend(database, batch_id, max_tokens)
+        if not progress.of_batch(database, batch_id).done:
+            speed = _work(database, batch_id, posts, executors)
     return _conclude(database, batch_id, speed, export)
 
 
@@ -61,8 +88,9 @@ def _key(spool: Spool, fingerprint: str, name: str | None, options: Options) -> 
     return "run:" + hashlib.sha256(json.dumps(parts).encode()).hexdigest()
 
 
-def _work(database: Database, batch_id: str, feeds: list[Feed]) -> str:
+def _work(database: Database, batch_id: str, posts: list[Post], executors: list[Supervisor]) -> str:
     """Returns the speed, in words."""
+    feeds = [Feed(*pair, batch_id=batch_id) for pair in zip(posts, executors, strict=True)]
     status = progress.of_batch(database, batch_id)
     left = status.queued + status.running
     say(
@@ -90,6 +118,5 @@ def _conclude(database: Database, batch_id: str, speed: str, export: Export) -> 
     lines = [*describe(status), ("speed", speed)]
     if status.failed and (failed := results.first_failed(database, batch_id)) and failed.error:
         lines.append(("failure", f"{failed.custom_id}: {failed.error.message}"))
-    for label, text in [*lines, ("results", places)]:
-        say(f"{label:<9}{text}")
+    say_labelled([*lines, ("results", places)])
     return status.succeeded == status.total

@@ -6,7 +6,7 @@ from typing import get_args
 import click
 from pydantic_core import to_jsonable_python
 
-from batchmill.cli.terminal import printable
+from batchmill.cli.terminal import printable, say
 from batchmill.formats.batch_output import json_line
 from batchmill.result import BatchStatus, Status
 from batchmill.store.progress import Overview
@@ -24,12 +24,19 @@ def describe(status: BatchStatus) -> list[tuple[str, str]]:
         (
             "tokens",
             f"{usage.prompt_tokens:,} prompt ({usage.cached_tokens:,} cached), "
-            f"{usage.completion_tokens:,} completion",
+            f"{usage.completion_tokens:,} completion"
+            + f" ({usage.reasoning_tokens:,} reasoning)"
+            * bool(usage.reasoning_tokens),
         ),
         ("finish", _listing(status.finish_reasons.items())),
     ]
     waiting = [_unserved(model, status.served_models) for model in status.unserved_models]
     return lines + [("waiting", text) for text in waiting]
+
+
+def say_labelled(lines: Iterable[tuple[str, str]]) -> None:
+    for label, text in lines:
+        say(f"{label:<9}{text}")
 
 
 def show_batch(status: BatchStatus, as_json: bool) -> None:

@@ -1,13 +1,13 @@
 """Read requests from JSONL: OpenAI's batch lines, or plain rows with `prompt` or `messages`."""
 
 import json
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Collection, Iterator, Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
 from batchmill.errors import InputError
-from batchmill.request import MAX_REQUEST_BYTES, Message, Request, parse_request
+from batchmill.request import MAX_REQUEST_BYTES, Request, UnknownFieldError, parse_request
 
 _INPUT_OF_URL = {"/v1/chat/completions": "messages", "/v1/completions": "prompt"}
 _ENVELOPE = ("custom_id", "method", "url", "body", "metadata")
@@ -21,6 +21,8 @@ class InputFile:
     defaults: Mapping[str, Any] = field(default_factory=dict)
     raw: bool = False
     """Whether a plain row's `prompt` is a raw prompt rather than one user message."""
+    dropped: Collection[str] = ()
+    """The fields to leave out of each request and message."""
 
     def read(self, accept: Callable[[Request, str], None]) -> None:
         """Call `accept(request, "line N")` for each request.
@@ -54,11 +56,37 @@ class InputFile:
         is_plain = "body" not in row and ("url" not in row or "prompt" in row or "messages" in row)
         fields = row if is_plain else _open_envelope(row)
         defaults = {**self.defaults, "custom_id": str(row_number)}
-        request = parse_request(fields, model=self.model, defaults=defaults)
-        if is_plain and not self.raw and request.prompt is not None:
-            messages = [Message(role="user", content=request.prompt)]
-            return request.model_copy(update={"prompt": None, "messages": messages})
-        return request
+        if self.dropped:
+            fields = self._without_dropped(fields)
+        prompt = fields.get("prompt")
+        # Any other prompt is token ids, or is left for its own error.
+        if (
+            is_plain
+            and not self.raw
+            and isinstance(prompt, str)
+            and prompt
+            and fields.get("messages") is None
+        ):
+            fields = {**fields, "prompt": None, "messages": [{"role": "user", "content": prompt}]}
+        try:
+            return parse_request(fields, model=self.model, defaults=defaults)
+        except UnknownFieldError as error:
+            raise InputError(f"{error} (--drop-field {error.name:.60} leaves it out)") from None
+        except InputError as error:
+            if fields.get("prompt") is not prompt:
+                raise InputError(str(error).replace("messages[0].content", "prompt")) from None
+            raise
+
+    def _without_dropped(self, fields: dict[str, Any]) -> dict[str, Any]:
+        kept = {name: value for name, value in fields.items() if name not in self.dropped}
+        if isinstance(messages := kept.get("messages"), list):
+            kept["messages"] = [
+                {name: value for name, value in message.items() if name not in self.dropped}
+                if isinstance(message, dict)
+                else message
+                for message in messages
+            ]
+        return kept
 
 
 def _parse_line(line: str) -> dict[str, Any]:

@@ -10,8 +10,10 @@ from typing import Any, NamedTuple
 
 from sqlalchemy import ColumnElement, Connection, delete, select, update
 
-from batchmill.result import Failure, Outcome, Status
+from batchmill.attempt import Outcome
+from batchmill.result import Failure, Status
 from batchmill.store import checkpoints as saved
+from batchmill.store import replies
 from batchmill.store.among import among
 from batchmill.store.clock import now
 from batchmill.store.database import Database, insert_many
@@ -20,13 +22,11 @@ from batchmill.store.tables import (
     choices,
     completion_counter,
     completions,
+    inputs,
     jobs,
     lanes,
 )
 from batchmill.store.tally import Tally
-
-# PostgreSQL's text cannot hold NUL. On both databases, SQL shows this in its place.
-NUL_STAND_IN = "\N{SYMBOL FOR NULL}"
 
 _WHY_STOPPED: dict[Status, Failure] = {
     "cancelled": Failure(code="cancelled", message="the job was cancelled"),
@@ -45,6 +45,7 @@ class Locked(NamedTuple):
     strikes: int
     progressed: bool
     batch_id: str | None
+    seed: int
 
 
 class Ended(NamedTuple):
@@ -63,15 +64,21 @@ class Change:
         self.ended: list[Ended] = []
         self._requeued: list[str] = []
         self._stopping: defaultdict[Status, list[str]] = defaultdict(list)
-        self._outcomes: list[tuple[Outcome, int]] = []
-        self._unfinished: dict[str, int] = {}
+        self._outcomes: list[tuple[Outcome, Locked]] = []
+        self._unfinished: dict[str, Locked] = {}
 
     def lock(
         self, *which: ColumnElement[bool], limit: int | None = None, wait: bool = True
     ) -> list[Locked]:
         """Locks are awaited in the order of the ids, or else not at all."""
-        columns = [jobs.c[name] for name in Locked._fields[:-1]]
-        query = select(*columns, lanes.c.batch_id).join_from(jobs, lanes).where(*which).limit(limit)
+        columns = [jobs.c[name] for name in Locked._fields[:-2]]
+        seed = select(inputs.c.seed).where(inputs.c.job_id == jobs.c.id).scalar_subquery()
+        query = (
+            select(*columns, lanes.c.batch_id, seed)
+            .join_from(jobs, lanes)
+            .where(*which)
+            .limit(limit)
+        )
         query = query.order_by(jobs.c.id) if wait else query
         rows = self.connection.execute(query.with_for_update(of=jobs, skip_locked=not wait))
         return list(map(Locked._make, rows))
@@ -113,9 +120,9 @@ class Change:
         self.tally.move(job.lane_id, job.status, status)
         self.ended.append(Ended(job.id, job.batch_id, status, error))
         if outcome and outcome.replies:
-            self._outcomes.append((outcome, job.lane_id))
+            self._outcomes.append((outcome, job))
         elif job.attempts:
-            self._unfinished[job.id] = job.lane_id
+            self._unfinished[job.id] = job
 
     def _update(self, job_ids: list[str], **values: Any) -> None:
         if job_ids:
@@ -132,38 +139,20 @@ class Change:
                 stopping=None,
                 finished_at=now(),
                 error_code=error and error.code,
-                error=error and error.message.replace("\0", NUL_STAND_IN),
+                error=error and replies.shown(error.message),
             )
-        # A job that ends early keeps what it had checkpointed, as a choice with no finish reason.
+        # A job that ends early keeps what it had checkpointed, as choices with no finish reason.
         for outcome in saved.as_outcomes(self.connection, self._unfinished):
             self._outcomes.append((outcome, self._unfinished[outcome.job_id]))
         if self._outcomes:
-            rows = [row for entry in self._outcomes for row in self._choice_rows(*entry)]
+            rows = []
+            for outcome, owner in self._outcomes:
+                for row in replies.rows_of(outcome, owner.seed):
+                    self.tally.add(owner.lane_id, **replies.counts_of(row))
+                    rows.append(row)
             insert_many(self.connection, choices, rows)
             job_ids = [outcome.job_id for outcome, _ in self._outcomes]
             self.connection.execute(delete(checkpoints).where(among(checkpoints.c.job_id, job_ids)))
-
-    def _choice_rows(self, outcome: Outcome, lane_id: int) -> Iterator[dict[str, Any]]:
-        for index, reply in enumerate(outcome.replies):
-            # The prompt stands on choice 0 alone, so that a column's sum is the true total.
-            usage = {
-                "prompt_tokens": 0 if index else outcome.prompt_tokens,
-                "cached_tokens": 0 if index else outcome.cached_tokens,
-                "completion_tokens": len(reply.token_ids) // 4,
-            }
-            finish = {f"finish_{reply.finish_reason}": 1} if reply.finish_reason else {}
-            self.tally.add(lane_id, **usage, **finish)
-            yield {
-                "job_id": outcome.job_id,
-                "choice_index": index,
-                "finish_reason": reply.finish_reason,
-                "stop_cause": reply.stop_cause,
-                "seed": reply.seed,
-                "text": reply.text.replace("\0", NUL_STAND_IN),
-                "exact_text": reply.text.encode() if "\0" in reply.text else None,
-                "token_ids": reply.token_ids,
-                **usage,
-            }
 
     def _number_ended(self) -> None:
         counter, count = completion_counter.c.last, len(self.ended)

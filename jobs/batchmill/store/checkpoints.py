@@ -2,13 +2,15 @@
 
 from collections.abc import Collection, Iterator, Sequence
 from itertools import groupby
+from typing import Any
 
-from sqlalchemy import Connection, select
+from sqlalchemy import Connection, Row, select
 
-from batchmill.result import Checkpoint, Outcome, Reply
+from batchmill.attempt import Checkpoint, Outcome, Reply, join_stretches
 from batchmill.store.among import among
 from batchmill.store.database import Database, upsert
-from batchmill.store.tables import checkpoints, inputs, jobs
+from batchmill.store.replies import PLAIN_FIELDS, reply_of
+from batchmill.store.tables import checkpoints, jobs
 
 
 def append(connection: Connection, new: Sequence[Checkpoint]) -> None:
@@ -16,45 +18,47 @@ def append(connection: Connection, new: Sequence[Checkpoint]) -> None:
     rows = [
         {
             "job_id": checkpoint.job_id,
-            "choice_index": 0,
+            "choice_index": stretch.index,
             "token_start": checkpoint.token_start,
-            "text_end": checkpoint.text_start + len(checkpoint.text),
+            "text_end": checkpoint.text_start + len(stretch.text),
             "prompt_tokens": checkpoint.prompt_tokens,
             "cached_tokens": checkpoint.cached_tokens,
-            "token_ids": checkpoint.token_ids,
-            "text": checkpoint.text.encode(),
+            "text": stretch.text.encode(),
+            "reasoning": None if stretch.reasoning is None else stretch.reasoning.encode(),
+            **{name: getattr(stretch, name) for name in PLAIN_FIELDS},
         }
         for checkpoint in new
+        for stretch in [checkpoint.stretch]
     ]
     if rows:
         connection.execute(upsert(connection, checkpoints).on_conflict_do_nothing(), rows)
 
 
 def as_outcomes(connection: Connection, job_ids: Collection[str]) -> Iterator[Outcome]:
-    """For each of these jobs that has checkpoints, the unfinished reply that they add up to."""
+    """For each of these jobs that has checkpoints, the replies that they add up to."""
     if not job_ids:
         return
     rows = connection.execute(
-        select(checkpoints, jobs.c.attempts, inputs.c.seed)
-        .select_from(checkpoints.join(jobs).join(inputs))
+        select(checkpoints, jobs.c.attempts)
+        .select_from(checkpoints.join(jobs))
         .where(among(checkpoints.c.job_id, job_ids))
-        .order_by(checkpoints.c.job_id, checkpoints.c.token_start)
+        .order_by(*checkpoints.primary_key)
     ).all()
     for job_id, group in groupby(rows, lambda row: row.job_id):
         first, *_ = parts = list(group)
-        reply = Reply(
-            text=b"".join(part.text for part in parts).decode(),
-            token_ids=b"".join(part.token_ids for part in parts),
-            finish_reason=None,
-            stop_cause=None,
-            seed=first.seed,
-        )
-        yield Outcome(job_id, first.attempts, (reply,), first.prompt_tokens, first.cached_tokens)
+        replies = join_stretches(map(_stretch, parts))
+        yield Outcome(job_id, first.attempts, replies, first.prompt_tokens, first.cached_tokens)
+
+
+def _stretch(row: Row[*tuple[Any, ...]]) -> Reply:
+    reasoning = None if row.reasoning is None else row.reasoning.decode()
+    return reply_of(row, row.text.decode(), reasoning)
 
 
 def text_after(database: Database, job_id: str, offset: int) -> tuple[str, int]:
-    """The checkpointed text past `offset` characters, and the job's restarts at that moment."""
-    unread = (checkpoints.c.job_id == jobs.c.id) & (checkpoints.c.text_end > offset)
+    """Choice 0's checkpointed text past `offset` characters, and the job's restarts just then."""
+    own = (checkpoints.c.job_id == jobs.c.id) & (checkpoints.c.choice_index == 0)
+    unread = own & (checkpoints.c.text_end > offset)
     with database.read() as connection:
         rows = connection.execute(
             select(jobs.c.restarts, checkpoints.c.text, checkpoints.c.text_end)

@@ -3,12 +3,12 @@
 import heapq
 from collections import Counter
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import NamedTuple
 
 from sqlalchemy import ColumnElement, Connection, delete, func, or_, select, update
 
-from batchmill.request import Assignment
+from batchmill.attempt import Assignment
 from batchmill.store import checkpoints as saved
 from batchmill.store import leases
 from batchmill.store.among import among
@@ -184,18 +184,21 @@ def _assignments(connection: Connection, job_ids: list[str]) -> list[Assignment]
     if not job_ids:
         return []
     rows = connection.execute(
-        select(*jobs.c["id", "attempts", "created_at"], *inputs.c["body", "seed"], lanes.c.priority)
+        select(
+            *jobs.c["id", "attempts", "created_at", "budget"],
+            *inputs.c["body", "seed"],
+            lanes.c.priority,
+        )
         .select_from(jobs.join(inputs).join(lanes))
         .where(among(jobs.c.id, job_ids))
         .order_by(jobs.c.id)
     ).all()
-    so_far = {
-        outcome.job_id: outcome.replies[0].token_ids
-        for outcome in saved.as_outcomes(connection, [row.id for row in rows if row.attempts > 1])
-    }
-    return [
-        Assignment(
-            r.id, r.attempts, r.body, r.seed, r.priority, r.created_at, so_far.get(r.id, b"")
-        )
-        for r in rows
-    ]
+    again = [row.id for row in rows if row.attempts > 1]
+    so_far = {outcome.job_id: outcome for outcome in saved.as_outcomes(connection, again)}
+    assignments = []
+    for r in rows:
+        job = Assignment(r.id, r.attempts, r.body, r.seed, r.priority, r.created_at, r.budget)
+        if earlier := so_far.get(r.id):
+            job = replace(job, saved=earlier.replies, cached_tokens=earlier.cached_tokens)
+        assignments.append(job)
+    return assignments

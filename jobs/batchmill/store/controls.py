@@ -1,12 +1,15 @@
-"""Cancel, expire and retry jobs. A large batch takes many short transactions."""
+"""Cancel, expire, retry and extend jobs. A large batch takes many short transactions."""
 
 from collections.abc import Callable, Iterator
+from dataclasses import replace
+from typing import Any, NamedTuple
 
-from sqlalchemy import ColumnElement, delete, select, update
+from sqlalchemy import ColumnElement, Connection, delete, select, update
 
-from batchmill.result import Checkpoint
+from batchmill.attempt import OUT_OF_ROOM, Checkpoint, Reply
+from batchmill.errors import InputError
 from batchmill.store import checkpoints as saved
-from batchmill.store import ids
+from batchmill.store import ids, replies
 from batchmill.store.among import among
 from batchmill.store.changes import Change, Locked, changing
 from batchmill.store.clock import now
@@ -14,8 +17,16 @@ from batchmill.store.database import Database
 from batchmill.store.tables import batches, choices, completions, has_status, jobs, lanes
 
 _GROUP = 1000
+# Reopening a job moves all its tokens, which may be megabytes.
+_REOPEN_GROUP = 200
+_NO_BUDGET = 2**62
 _CLOSED_SECONDS = 5
 _open = jobs.c.finished_at.is_(None) & jobs.c.stopping.is_(None)
+
+
+class Lane(NamedTuple):
+    model: str
+    private: bool
 
 
 def cancel(database: Database, batch_or_job: str) -> int:
@@ -35,16 +46,35 @@ def cancel(database: Database, batch_or_job: str) -> int:
 def retry(database: Database, batch_or_job: str) -> int:
     """Queue the jobs that ended without succeeding. Returns how many."""
     unsuccessful = jobs.c.finished_at.is_not(None) & (jobs.c.status != "succeeded")
-    return sum(_each_group(database, batch_or_job, unsuccessful, _reopen))
+    return sum(_each_group(database, batch_or_job, unsuccessful, _reopen, _REOPEN_GROUP))
 
 
-def models_of(database: Database, batch_or_job: str) -> list[str]:
+def extend(database: Database, batch_or_job: str, max_tokens: int | None) -> int:
+    """Queue the jobs that ran out of tokens or context, under a new budget. Returns how many."""
+    if max_tokens is not None and (type(max_tokens) is not int or max_tokens < 1):
+        raise InputError("max_tokens: must be a whole number of 1 or more")
+    budget = min(max_tokens or _NO_BUDGET, _NO_BUDGET)
+    cut_off = select(choices.c.job_id).where(
+        choices.c.job_id == jobs.c.id,
+        choices.c.stop_cause.in_(OUT_OF_ROOM),
+        # A job with no tokens only scored its prompt.
+        choices.c.completion_tokens.between(1, budget - 1),
+    )
+    which = has_status("succeeded") & cut_off.exists()
+
+    def reopen(change: Change, group: list[Locked]) -> None:
+        _reopen(change, group, budget)
+
+    return sum(_each_group(database, batch_or_job, which, reopen, _REOPEN_GROUP))
+
+
+def lanes_of(database: Database, batch_or_job: str) -> list[Lane]:
     its_lane = select(jobs.c.lane_id).where(jobs.c.id == batch_or_job).scalar_subquery()
-    query = select(lanes.c.model).where(
+    query = select(*lanes.c[Lane._fields]).where(
         (lanes.c.batch_id == batch_or_job) | (lanes.c.id == its_lane)
     )
     with database.read() as connection:
-        return list(connection.scalars(query))
+        return list(map(Lane._make, connection.execute(query)))
 
 
 def expire_overdue(database: Database, batch_or_job: str | None = None) -> None:
@@ -74,12 +104,13 @@ def _each_group(
     batch_or_job: str,
     which: ColumnElement[bool],
     act: Callable[[Change, list[Locked]], None],
+    size: int = _GROUP,
 ) -> Iterator[int]:
     """Yields the size of each group, once it is committed."""
     after = ""
     while True:
         with changing(database) as change:
-            group = change.lock(ids.covered_by(jobs.c.id, batch_or_job, after), which, limit=_GROUP)
+            group = change.lock(ids.covered_by(jobs.c.id, batch_or_job, after), which, limit=size)
             if not group:
                 return
             act(change, group)
@@ -87,13 +118,17 @@ def _each_group(
         yield len(group)
 
 
-def _close_lanes(database: Database, batch_id: str, seconds: float) -> None:
-    with database.write() as connection:
-        its_lanes = select(lanes.c.id).filter_by(batch_id=batch_id).order_by(lanes.c.id)
-        for lane_id in connection.scalars(its_lanes).all():
-            connection.execute(
-                update(lanes).filter_by(id=lane_id).values(closed_until=now(seconds))
-            )
+def update_lanes(connection: Connection, batch_id: str, **values: Any) -> None:
+    """In the order of their ids, as every writer locks them."""
+    its_lanes = select(lanes.c.id).filter_by(batch_id=batch_id).order_by(lanes.c.id)
+    for lane_id in connection.scalars(its_lanes).all():
+        connection.execute(update(lanes).filter_by(id=lane_id).values(values))
+
+
+def _close_lanes(database: Database, batch_or_job: str, seconds: float) -> None:
+    if not ids.is_job_id(batch_or_job):
+        with database.write() as connection:
+            update_lanes(connection, batch_or_job, closed_until=now(seconds))
 
 
 def _stop(change: Change, group: list[Locked]) -> None:
@@ -101,37 +136,36 @@ def _stop(change: Change, group: list[Locked]) -> None:
         change.stop(job, "cancelled")
 
 
-def _reopen(change: Change, group: list[Locked]) -> None:
+def _reopen(change: Change, group: list[Locked], budget: int | None = None) -> None:
     """What a job had generated becomes its checkpoint, so that no token is paid for twice."""
     lane_of = {job.id: job.lane_id for job in group}
     execute = change.connection.execute
-    partial = execute(
-        delete(choices).where(among(choices.c.job_id, lane_of)).returning(choices)
-    ).all()
-    saved.append(
-        change.connection,
-        [
-            Checkpoint(
-                job_id=row.job_id,
-                attempt=0,
-                token_start=0,
-                token_ids=row.token_ids,
-                text_start=0,
-                text=row.exact_text.decode() if row.exact_text else row.text,
-                prompt_tokens=row.prompt_tokens,
-                cached_tokens=row.cached_tokens,
-            )
-            for row in partial
-            if row.token_ids
-        ],
-    )
-    for row in partial:
-        usage = ("prompt_tokens", "cached_tokens", "completion_tokens")
-        change.tally.add(lane_of[row.job_id], **{name: -getattr(row, name) for name in usage})
+    kept = [column for column in choices.c if column is not choices.c.logprobs]
+    rows = execute(delete(choices).where(among(choices.c.job_id, lane_of)).returning(*kept)).all()
+    prompts = {r.job_id: (r.prompt_tokens, r.cached_tokens) for r in rows if r.prompt_tokens}
+    stretches = []
+    for row in rows:
+        counts = replies.counts_of(row._asdict())
+        change.tally.add(lane_of[row.job_id], **{name: -count for name, count in counts.items()})
+        reply = replies.reply_of(row, *replies.exact_texts(row))
+        if reply.tokens:
+            reply = _unfinished(reply, budget)
+            stretches.append(Checkpoint(row.job_id, 0, 0, 0, reply, *prompts[row.job_id]))
+    saved.append(change.connection, stretches)
     for job in group:
         change.tally.move(job.lane_id, job.status, "queued")
     execute(delete(completions).where(among(completions.c.job_id, lane_of)))
-    cleared = dict.fromkeys(["finished_at", "error", "error_code", "deadline", "worker"])
-    execute(
-        update(jobs).where(among(jobs.c.id, lane_of)).values(status="queued", strikes=0, **cleared)
-    )
+    values = dict.fromkeys(["finished_at", "error", "error_code", "deadline", "worker"])
+    values |= {"status": "queued", "strikes": 0} | ({"budget": budget} if budget else {})
+    execute(update(jobs).where(among(jobs.c.id, lane_of)).values(values))
+
+
+def _unfinished(reply: Reply, budget: int | None) -> Reply:
+    """Undo an ending that the new `budget` lifts."""
+    if budget is None or reply.stop_cause not in OUT_OF_ROOM or reply.tokens >= budget:
+        return reply
+    end = -reply.held_back or None
+    reply = replace(reply, held_back=0, finish_reason=None, stop_cause=None)
+    if reply.reasoning and not reply.text:
+        return replace(reply, reasoning=reply.reasoning[:end])
+    return replace(reply, text=reply.text[:end])

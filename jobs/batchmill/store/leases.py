@@ -5,7 +5,7 @@ from dataclasses import asdict, dataclass
 
 from sqlalchemy import ColumnElement, Connection, delete, select, update
 
-from batchmill.request import AttemptKey
+from batchmill.attempt import AttemptKey
 from batchmill.result import Failure
 from batchmill.store.among import among
 from batchmill.store.changes import changing

@@ -4,8 +4,7 @@ from collections.abc import Collection, Sequence
 
 from sqlalchemy import update
 
-from batchmill.request import AttemptKey
-from batchmill.result import Checkpoint, Outcome
+from batchmill.attempt import AttemptKey, Checkpoint, Outcome
 from batchmill.store import checkpoints as saved
 from batchmill.store.among import among
 from batchmill.store.changes import Ended, changing
@@ -26,19 +25,19 @@ def record(
         locked = change.lock(among(jobs.c.id, job_ids), has_status("running"))
         held = {(job.id, job.attempts): job for job in locked}
         for outcome in outcomes:
-            if outcome.replies and (job := held.pop((outcome.job_id, outcome.attempt), None)):
+            if outcome.replies and (job := held.pop(outcome.key, None)):
                 change.finish(job, outcome)
         # Only the jobs with no whole reply need their checkpoints.
-        accepted = [item for item in checkpoints if (item.job_id, item.attempt) in held]
+        accepted = [item for item in checkpoints if item.key in held]
         saved.append(change.connection, accepted)
-        advanced = (held[item.job_id, item.attempt] for item in accepted)
+        advanced = (held[item.key] for item in accepted)
         if first := {job.id for job in advanced if job.strikes or not job.progressed}:
             progress = (
                 update(jobs).where(among(jobs.c.id, first)).values(progressed=True, strikes=0)
             )
             change.connection.execute(progress)
         for outcome in outcomes:
-            if job := held.pop((outcome.job_id, outcome.attempt), None):
+            if job := held.pop(outcome.key, None):
                 change.finish(job, outcome)
         for key in handed_back:
             if job := held.pop(key, None):

@@ -7,8 +7,9 @@ from batchmill.store import ids
 from batchmill.store.among import among
 from batchmill.store.changes import changing
 from batchmill.store.clock import now
+from batchmill.store.controls import update_lanes
 from batchmill.store.database import Database
-from batchmill.store.tables import batches, jobs, lanes
+from batchmill.store.tables import batches, jobs
 
 _GROUP = 2000
 _LONG_AGO_SECONDS = -86_400
@@ -27,11 +28,9 @@ def delete_job(database: Database, job_id: str) -> None:
 def delete_batch(database: Database, batch_id: str) -> None:
     """Turn it back into a dead producer's batch, which a sweep removes if this is interrupted."""
     hidden = {"staged_until": now(_LONG_AGO_SECONDS), "name": None, "key": None}
-    its_lanes = select(lanes.c.id).filter_by(batch_id=batch_id).order_by(lanes.c.id)
     with database.write() as connection:
         connection.execute(update(batches).filter_by(id=batch_id).values(hidden))
-        for lane_id in connection.scalars(its_lanes).all():
-            connection.execute(update(lanes).filter_by(id=lane_id).values(queued=0))
+        update_lanes(connection, batch_id, queued=0)
     discard(database, batch_id)
 
 

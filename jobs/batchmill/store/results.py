@@ -12,6 +12,7 @@ from batchmill.result import Choice, Failure, Result, Usage
 from batchmill.store import ids
 from batchmill.store.among import among
 from batchmill.store.database import Database
+from batchmill.store.replies import exact_texts
 from batchmill.store.tables import batches, choices, completions, has_status, inputs, jobs, lanes
 
 # Small enough that a page of very long replies is still a few tens of megabytes.
@@ -43,6 +44,15 @@ def first_failed(database: Database, batch_id: str) -> Result | None:
     query = select(jobs.c.id).where(in_batch, has_status("failed")).order_by(jobs.c.id).limit(1)
     with database.read() as connection:
         return next(iter(_load(connection, connection.scalars(query).all())), None)
+
+
+def fingerprint_of(database: Database, batch_id: str) -> str | None:
+    """That of the model that first took one of the batch's jobs."""
+    taken = ids.covered_by(jobs.c.id, batch_id) & jobs.c.model_fingerprint.is_not(None)
+    with database.read() as connection:
+        query = select(jobs.c.model_fingerprint).where(taken).limit(1)
+        found: str | None = connection.scalar(query)
+    return found
 
 
 def in_input_order(database: Database, batch_id: str) -> Iterator[Result]:
@@ -78,7 +88,10 @@ def _load(connection: Connection, job_ids: Sequence[str]) -> list[Result]:
         return []
     job_query = (
         select(
-            jobs, lanes.c.batch_id, lanes.c.model, *inputs.c["custom_id", "endpoint", "metadata"]
+            jobs,
+            lanes.c.batch_id,
+            lanes.c.model,
+            *inputs.c["custom_id", "endpoint", "metadata", "schema_key"],
         )
         .select_from(jobs.join(lanes).join(inputs))
         .where(among(jobs.c.id, job_ids), jobs.c.finished_at.is_not(None))
@@ -87,7 +100,7 @@ def _load(connection: Connection, job_ids: Sequence[str]) -> list[Result]:
     if not found:
         return []
     choice_query = (
-        select(*(column for column in choices.c if column is not choices.c.token_ids))
+        select(*(column for column in choices.c if column.name not in ("token_ids", "scores")))
         .where(among(choices.c.job_id, found))
         .order_by(choices.c.job_id, choices.c.choice_index)
     )
@@ -107,7 +120,7 @@ def _result(job: Row[*tuple[Any, ...]], choice_rows: list[Row[*tuple[Any, ...]]]
         model=job.model,
         model_fingerprint=job.model_fingerprint,
         status=job.status,
-        choices=[_choice(row) for row in choice_rows],
+        choices=[_choice(row, job.schema_key) for row in choice_rows],
         usage=Usage(**usage),
         error=Failure(code=job.error_code, message=job.error) if job.error_code else None,
         attempts=job.attempts,
@@ -120,13 +133,17 @@ def _result(job: Row[*tuple[Any, ...]], choice_rows: list[Row[*tuple[Any, ...]]]
     )
 
 
-def _choice(row: Row[*tuple[Any, ...]]) -> Choice:
-    return Choice(
+def _choice(row: Row[*tuple[Any, ...]], schema_key: str | None) -> Choice:
+    text, reasoning = exact_texts(row)
+    choice = Choice(
         index=row.choice_index,
-        text=row.exact_text.decode() if row.exact_text else row.text,
-        reasoning=row.reasoning,
+        text=text,
+        reasoning=reasoning,
         finish_reason=row.finish_reason,
         stop_cause=row.stop_cause,
         seed=row.seed,
         logprobs=row.logprobs and json.loads(row.logprobs),
     )
+    if schema_key:
+        choice._schema_key = schema_key
+    return choice

@@ -1,5 +1,6 @@
 """Order prompts so that relatives are neighbours, without a tokenizer and without a sort."""
 
+from array import array
 from zlib import crc32
 
 from batchmill.request import Request
@@ -10,8 +11,11 @@ _GROWTH = 1.5
 
 def sort_key(request: Request) -> bytes:
     """Short hashes of ever longer prefixes: the more two prompts share, the more their keys do."""
-    text = request.prompt or "".join(f"{m.role}\0{m.content}\0" for m in request.messages or ())
-    data = memoryview(text.encode())
+    if isinstance(request.prompt, list):
+        data = memoryview(array("i", request.prompt).tobytes())
+    else:
+        turns = (f"{m.role}\0{m.content}\0" for m in request.messages or ())
+        data = memoryview((request.prompt or "".join(turns)).encode())
     key = bytearray()
     digest, start, end = 0, 0, _FIRST_PREFIX
     while start < len(data):

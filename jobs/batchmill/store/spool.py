@@ -8,10 +8,15 @@ from collections import Counter
 from collections.abc import Iterator
 from typing import NamedTuple, Self
 
+from pydantic import BaseModel
+
 from batchmill.errors import DatabaseError, InputError
-from batchmill.request import MAX_REQUEST_BYTES, Request
+from batchmill.request import MAX_REQUEST_BYTES, Request, reply_class_of, structure_of
 from batchmill.result import Endpoint
 from batchmill.store.sort_key import sort_key
+
+ReplyClasses = dict[str | None, type[BaseModel]]
+"""The pydantic classes that requests gave as `response_format`, by `schema_key`."""
 
 _CHUNK_ROWS = 2000
 _CHUNK_BYTES = 8 * 2**20
@@ -28,6 +33,7 @@ class JobRow(NamedTuple):
     metadata: str | None
     prompt: str | None
     body: str
+    schema_key: str | None
 
     @classmethod
     def of(cls, request: Request) -> Self:
@@ -50,9 +56,22 @@ class JobRow(NamedTuple):
             endpoint="chat" if request.messages else "completion",
             seed=seed,
             metadata=metadata,
-            prompt=next(asked, request.prompt),
+            prompt=next(asked, request.prompt if isinstance(request.prompt, str) else None),
             body=body,
+            schema_key=_schema_key(request),
         )
+
+
+def _schema_key(request: Request) -> str | None:
+    structure = structure_of(request)
+    if structure is None or structure.kind != "json":
+        return None
+    return hashlib.blake2b(structure.source.encode(), digest_size=8).hexdigest()
+
+
+def reply_classes_of(request: Request) -> ReplyClasses:
+    reply_class = reply_class_of(request)
+    return {_schema_key(request): reply_class} if reply_class else {}
 
 
 class Spool:
@@ -61,6 +80,7 @@ class Spool:
     def __init__(self) -> None:
         self.counts: Counter[str] = Counter()
         """The number of requests for each model."""
+        self.reply_classes: ReplyClasses = {}
         self._digest = hashlib.sha256()
         self._file = sqlite3.connect("")
         self._file.execute(f"CREATE TABLE spool (origin, {', '.join(JobRow._fields)})")
@@ -87,6 +107,7 @@ class Spool:
                 f"cannot hold the requests in a temporary file: {error}; set TMPDIR"
             ) from error
         self.counts[row.model] += 1
+        self.reply_classes |= reply_classes_of(request)
         self._digest.update(json.dumps([row.custom_id, row.metadata, row.body]).encode())
 
     def digest(self) -> str:

@@ -183,6 +183,7 @@ def _insert_jobs(
                 "metadata": row.metadata,
                 "prompt": row.prompt,
                 "body": row.body,
+                "schema_key": row.schema_key,
             }
             for job_id, position, row in rows
         ],

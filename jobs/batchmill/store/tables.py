@@ -108,6 +108,8 @@ jobs = Table(
     # Whether this attempt has shown itself harmless: by a checkpoint, or by waiting for a slot.
     Column("progressed", Boolean, nullable=False, server_default=false()),
     Column("restarts", Integer, nullable=False, server_default="0"),
+    # Set by `extend`, in place of the request's `max_tokens`.
+    Column("budget", BigInteger),
     _partial_index(
         "ix_jobs_deadline", "deadline", where="deadline IS NOT NULL AND finished_at IS NULL"
     ),
@@ -128,6 +130,8 @@ inputs = Table(
     Column("metadata", Text),
     Column("prompt", Text),
     Column("body", Text, nullable=False),
+    # A hash of the schema, for a job whose reply is JSON.
+    Column("schema_key", Text),
 )
 
 choices = Table(
@@ -145,6 +149,10 @@ choices = Table(
     Column("reasoning", Text),
     Column("logprobs", Text),
     Column("token_ids", LargeBinary, nullable=False),
+    Column("exact_reasoning", LargeBinary),
+    # These two let `retry` and `extend` go on; `Reply` describes them.
+    _count("held_back"),
+    Column("scores", LargeBinary),
 )
 
 # Appended and never rewritten, so a long job costs linear writes. Removed when the job ends.
@@ -159,6 +167,12 @@ checkpoints = Table(
     *map(_count, ["prompt_tokens", "cached_tokens"]),
     Column("token_ids", LargeBinary, nullable=False),
     Column("text", LargeBinary, nullable=False),
+    Column("reasoning", LargeBinary),
+    *map(_count, ["reasoning_tokens", "held_back"]),
+    Column("scores", LargeBinary),
+    # Set on the last stretch of a choice that has ended while others go on.
+    Column("finish_reason", Text),
+    Column("stop_cause", Text),
 )
 
 # Ended jobs, numbered in commit order, so that a reader with a cursor misses none.

@@ -8,6 +8,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 Logits = NDArray[np.float32]
+Tokens = NDArray[np.intp]
 
 
 @dataclass(slots=True)
@@ -17,24 +18,32 @@ class Chunk:
     slot: int
     start: int
     tokens: Sequence[int]
-    wants_logits: bool
-    """Whether a token is to be sampled after the last of these."""
+    outputs: int
+    """How many of them, from the last one back, need their logits."""
 
 
 class Backend(Protocol):
     """A KV cache of cells, which numbered slots can share."""
 
+    slots: int
     batch_size: int
     """The most tokens in one step."""
+    max_outputs: int
+    """The most rows of logits in one step."""
+    has_state: bool
+    """Whether a slot holds a recurrent state, which cannot be wound back."""
 
     def decode(self, chunks: list[Chunk]) -> Logits | None:
-        """A row for each chunk that wants one, valid until the next call.
+        """The chunks' outputs in order, valid until the next call.
 
         `None` means that the cache has no room, and that nothing has changed.
         """
 
     def has_prefix(self, slot: int) -> bool:
-        """Whether any prefix of this slot can be shared, or the slot cut back to one."""
+        """Whether any prefix of this slot can be shared, or the slot cut back to one.
+
+        If not, it can still be shared whole, or emptied.
+        """
 
     def share(self, source: int, target: int, length: int) -> None:
         """Give the empty `target` the first `length` cells of `source`, without copying."""

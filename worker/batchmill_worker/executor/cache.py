@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from array import array
+from typing import NamedTuple
 
 import numpy as np
 
@@ -12,6 +13,21 @@ from batchmill_worker.executor.backend import Backend
 _MIN_EVICTION = 64
 
 
+class Match(NamedTuple):
+    source: int = -1
+    length: int = 0
+    """How many leading tokens `source` can give now."""
+    closest: int = -1
+    common: int = 0
+    """How many `closest` has in common, whether or not they are computed, or can be had."""
+
+
+def common_length(first: array[int], second: array[int], limit: int) -> int:
+    """How many leading tokens they share, up to `limit`, which neither may be shorter than."""
+    equal = np.frombuffer(first, np.int32, limit) == np.frombuffer(second, np.int32, limit)
+    return limit if equal.all() else int(equal.argmin())
+
+
 class Cache:
     """Mirrors the backend's cache, so that the scheduler knows exactly how many cells are free.
 
@@ -19,8 +35,10 @@ class Cache:
     the same prefix, until its cells or the slot itself are needed.
     """
 
-    def __init__(self, backend: Backend, slots: int, cells: int, *, reuse: bool = True) -> None:
+    def __init__(self, backend: Backend, cells: int, *, reuse: bool = True) -> None:
         self._backend = backend
+        slots = backend.slots
+        self.has_state = backend.has_state
         self._reuse = reuse
         self.cells = cells
         self.used = 0
@@ -30,28 +48,39 @@ class Cache:
         self._shared = np.zeros((slots, slots), np.int64)
         self._idle = list(range(slots))  # the empty first, then the least recently used
 
-    @property
-    def has_idle_slot(self) -> bool:
-        return bool(self._idle)
+    def match(self, tokens: array[int], limit: int | None = None) -> Match:
+        """Never all of `tokens`: the last one must be computed, for its logits."""
+        limit = len(tokens) - 1 if limit is None else limit
+        source, best, closest, most = Match()
+        for slot, held in enumerate(self._tokens if self._reuse else ()):
+            reach = min(len(held), limit)
+            if reach <= best or held[best] != tokens[best]:
+                continue
+            common, length = common_length(held, tokens, reach), self._lengths[slot]
+            if (common, slot not in self._idle) > (most, False):
+                closest, most = slot, common
+            if min(common, length) > best and (length <= common or self._backend.has_prefix(slot)):
+                source, best = slot, min(common, length)
+        return Match(source, best, closest, most)
 
-    def acquire(self, tokens: array[int], spare: int) -> tuple[int, int] | None:
-        """An idle slot for `tokens`, and how many of them it already holds.
+    def acquire(self, tokens: array[int], match: Match, spare: int) -> int | None:
+        """An idle slot for `tokens`, which holds the matched ones.
 
         `None` when they would not fit beside the busy slots with `spare` cells left over.
         """
-        source, length = self._longest_prefix(tokens)
-        if not self._would_fit(len(tokens) + spare, source, length):
+        if not self._would_fit(len(tokens) + spare, match.source, match.length):
             return None
-        slot = self._idle.pop(0)
-        self._truncate(slot, length if slot == source else 0)
-        if length and slot != source:
-            self._backend.share(source, slot, length)
-            shared = np.minimum(self._shared[source], length)
-            shared[[source, slot]] = length, 0
-            self._shared[slot] = self._shared[:, slot] = shared
-            self._lengths[slot] = length
-        self._tokens[slot] = tokens
-        return slot, length
+        if self.has_state and match.source in self._idle:
+            # A state that goes on is lost to others, so it is copied if any other slot is idle.
+            self._idle.remove(match.source)
+            self._idle.append(match.source)
+        return self._fill(tokens, match.source, match.length)
+
+    def snapshot(self, source: int) -> None:
+        """Keep a busy slot as it is now in an idle one, if there is any."""
+        if self._idle:
+            length = self._lengths[source]
+            self._idle.append(self._fill(self._tokens[source][:length], source, length))
 
     def grow(self, slot: int, count: int) -> None:
         """Note that the backend has computed the slot's next `count` tokens."""
@@ -60,8 +89,7 @@ class Cache:
 
     def release(self, slot: int, keep: int) -> None:
         """Make the slot idle, with at most `keep` tokens left in it."""
-        reusable = self._reuse and self._backend.has_prefix(slot)
-        self._truncate(slot, keep if reusable else 0)
+        self._truncate(slot, keep if self._reuse else 0)
         self._idle.insert(len(self._idle) if self._lengths[slot] else 0, slot)
 
     def make_room(self, count: int) -> bool:
@@ -85,19 +113,17 @@ class Cache:
         assert sorted(self._idle) == list(range(len(self._lengths))), "a slot has leaked"
         assert self.used == self._cells_of(self._idle) <= self.cells, "cells have leaked"
 
-    def _longest_prefix(self, tokens: array[int]) -> tuple[int, int]:
-        """Never all of `tokens`: the last one must be computed, for its logits."""
-        best_slot, best = -1, 0
-        for slot, held in enumerate(self._tokens if self._reuse else ()):
-            limit = min(self._lengths[slot], len(tokens) - 1)
-            if limit > best and held[best] == tokens[best]:
-                equal = np.frombuffer(held, np.int32, limit) == np.frombuffer(
-                    tokens, np.int32, limit
-                )
-                length = limit if equal.all() else int(equal.argmin())
-                if length > best and self._backend.has_prefix(slot):
-                    best_slot, best = slot, length
-        return best_slot, best
+    def _fill(self, tokens: array[int], source: int, length: int) -> int:
+        slot = self._idle.pop(0)
+        self._truncate(slot, length if slot == source else 0)
+        if length and slot != source:
+            self._backend.share(source, slot, length)
+            shared = np.minimum(self._shared[source], length)
+            shared[[source, slot]] = length, 0
+            self._shared[slot] = self._shared[:, slot] = shared
+            self._lengths[slot] = length
+        self._tokens[slot] = tokens
+        return slot
 
     def _would_fit(self, count: int, source: int, length: int) -> bool:
         if self.used + count - length <= self.cells:
@@ -113,8 +139,11 @@ class Cache:
         return sum(self._lengths[slot] for slot in slots) - int(earlier.sum())
 
     def _truncate(self, slot: int, length: int) -> None:
+        """To nothing, where the backend cannot keep a part."""
         if length >= self._lengths[slot]:
             return
+        if length and not self._backend.has_prefix(slot):
+            length = 0
         self._backend.truncate(slot, length)
         self.used -= self._lengths[slot] - max(length, int(self._shared[slot].max()))
         self._lengths[slot] = length

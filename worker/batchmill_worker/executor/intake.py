@@ -1,74 +1,142 @@
-"""Turn an assignment into a sequence that is ready to run, or say why it cannot."""
+"""Turn an assignment into a job that is ready to run, or say why it cannot."""
 
 from __future__ import annotations
 
+from dataclasses import replace
+from functools import partial
 from typing import TYPE_CHECKING
 
+import numpy as np
 from pydantic import ValidationError
 
-from batchmill.request import Assignment, Request
-from batchmill.result import Outcome
+from batchmill.attempt import Assignment, Outcome, choice_seed
+from batchmill.request import Request, budget_of, structure_of, top_logprobs_of
+from batchmill_worker.executor import logprobs
+from batchmill_worker.executor.constraint import Constraint, Grammars
 from batchmill_worker.executor.errors import JobError
-from batchmill_worker.executor.prompt import PromptBuilder
+from batchmill_worker.executor.generation import Generation, Rules
+from batchmill_worker.executor.job import Job
+from batchmill_worker.executor.penalties import Penalties, has_penalties
+from batchmill_worker.executor.prompt import Prompt, PromptBuilder
+from batchmill_worker.executor.reasoning import Splitter, Tags
 from batchmill_worker.executor.sampling import Sampler
-from batchmill_worker.executor.sequence import Limits, Sequence
+from batchmill_worker.executor.scores import PromptScores
 
 if TYPE_CHECKING:
-    from batchmill_worker.executor.llama import Model
+    from batchmill_worker.executor.llama import Vocabulary
 
 
 class Intake:
-    def __init__(self, model: Model, context: int) -> None:
-        self._vocabulary = vocabulary = model.vocabulary
+    def __init__(self, vocabulary: Vocabulary, chat_template: str | None, context: int) -> None:
+        self._vocabulary = vocabulary
         self._context = context
-        self._prompts = PromptBuilder(vocabulary, model.chat_template)
-        markers, specials = self._prompts.markers, vocabulary.specials
+        self._prompts = PromptBuilder(vocabulary, chat_template)
+        markers, thinking = self._prompts.markers, self._prompts.thinking
+        specials = {text: token.id for text, token in vocabulary.specials.items()}
         self._end_tokens = vocabulary.end_tokens | {
-            specials[text].id for text in markers.ending if text in specials
+            specials[text] for text in markers.ending if text in specials
         }
         self._end_strings = sorted(markers.ending - specials.keys())
         self._pieces = vocabulary.pieces()
         for text in markers.spared & specials.keys():
-            self._pieces[specials[text].id] = b""
+            self._pieces[specials[text]] = b""
+        self._tags = Tags(thinking, specials, self._pieces) if thinking else None
+        self._grammars = Grammars(
+            self._pieces,
+            sorted(self._end_tokens, key=lambda token: (token != vocabulary.eos, token)),
+            [*vocabulary.suppressed, *(self._tags.special if self._tags else ())],
+            vocabulary.tokenize_continuation,
+        )
 
-    def prepare(self, assignments: list[Assignment]) -> tuple[list[Sequence], list[Outcome]]:
-        """The sequences, with shared prefixes side by side, and the jobs that end at once."""
-        sequences, outcomes = [], []
+    def prepare(self, assignments: list[Assignment]) -> tuple[list[Job], list[Outcome]]:
+        """The jobs to run, with shared prefixes side by side, and those that end at once."""
+        jobs, outcomes = [], []
         for assignment in assignments:
             try:
-                sequence = self._sequence(assignment)
+                job = self._job(assignment)
             except JobError as error:
                 outcomes.append(Outcome(*assignment.key, error=error.failure))
                 continue
-            if sequence.ended:
-                outcomes.append(sequence.outcome())
+            if job.is_done:
+                outcomes.append(job.outcome())
             else:
-                sequences.append(sequence)
-        return sorted(sequences, key=lambda sequence: sequence.tokens), outcomes
+                jobs.append(job)
+        return sorted(jobs, key=lambda job: job.prompt), outcomes
 
-    def _sequence(self, assignment: Assignment) -> Sequence:
+    def _job(self, assignment: Assignment) -> Job:
         request = self._request(assignment.body)
-        tokens = self._prompts.build(request, assignment.created_at)
-        if len(tokens) >= self._context:
+        prompt = self._prompts.build(request, assignment.created_at)
+        rules = self._rules(request, prompt, assignment.budget or budget_of(request))
+        generations = self._generations(request, prompt, rules, assignment.seed)
+        for saved in assignment.saved:
+            generations[saved.index].resume(saved)
+        for generation in generations:
+            generation.start()
+        job = Job(
+            assignment.key,
+            prompt.tokens,
+            generations,
+            assignment.priority,
+            assignment.cached_tokens,
+        )
+        if rules.top_logprobs is not None:
+            write = logprobs.of_chat if request.messages else logprobs.of_completion
+            job.logprobs = partial(write, self._spell)
+            job.scores = PromptScores(prompt.tokens, rules.top_logprobs) if request.echo else None
+        return job
+
+    def _rules(self, request: Request, prompt: Prompt, budget: int | None) -> Rules:
+        room = self._context - len(prompt.tokens)
+        if room < (budget != 0):
             raise JobError(
                 "context_length_exceeded",
-                f"the prompt has {len(tokens)} tokens, which leaves no room for a reply in the "
-                f"context of {self._context}; shorten it or raise --context and --kv-cache",
+                f"the prompt has {len(prompt.tokens)} tokens, which leaves no room for a reply in "
+                f"the context of {self._context}; shorten it or raise --context and --kv-cache",
             )
-        banned = [*self._vocabulary.suppressed, *(self._end_tokens if request.ignore_eos else ())]
-        limits = Limits(
-            context=self._context,
-            max_tokens=request.max_tokens,
-            end_tokens=self._end_tokens,
+        ends_at_markers = request.messages and not (request.ignore_eos or structure_of(request))
+        top = top_logprobs_of(request)
+        return Rules(
+            pieces=self._pieces,
+            room=room,
+            max_tokens=budget,
+            min_tokens=request.min_tokens or 0,
+            end_tokens=self._end_tokens.union(request.stop_token_ids or ()),
             stops=request.stop or (),
-            end_strings=self._end_strings if request.messages and not request.ignore_eos else (),
+            end_strings=self._end_strings if ends_at_markers else (),
+            top_logprobs=top and min(top, self._vocabulary.size),
+            echo=self._echo(request) if request.echo else "",
+            guard=bool(request.repetition_guard),
         )
-        sampler = Sampler(request, assignment.seed, banned)
-        sequence = Sequence(
-            *assignment.key, tokens, sampler, limits, self._pieces, assignment.priority
-        )
-        sequence.resume(assignment.token_ids)
-        return sequence
+
+    def _generations(
+        self, request: Request, prompt: Prompt, rules: Rules, seed: int
+    ) -> list[Generation]:
+        ignored = self._end_tokens - set(request.stop_token_ids or ()) if request.ignore_eos else ()
+        sampler = Sampler.of(request, [*self._vocabulary.suppressed, *ignored])
+        structure = structure_of(request)
+        grammar = self._grammars.compile(structure) if structure else None
+        used = np.unique(prompt.tokens).astype(np.intp) if has_penalties(request) else None
+        tags = None if prompt.phase == "answer" else self._tags
+        return [
+            Generation(
+                index,
+                rules,
+                replace(sampler, seed=choice_seed(seed, index)),
+                None if used is None else Penalties(request, used),
+                Constraint(grammar) if grammar else None,
+                Splitter(tags, prompt.phase, strict=bool(grammar)) if tags else None,
+            )
+            for index in range(request.n or 1)
+        ]
+
+    def _spell(self, token: int) -> bytes:
+        """As `logprobs` and `echo` show a token: a control token by its name."""
+        return self._pieces[token] or self._vocabulary.spelling(token).encode()
+
+    def _echo(self, request: Request) -> str:
+        if isinstance(request.prompt, list):
+            return b"".join(map(self._spell, request.prompt)).decode(errors="replace")
+        return request.prompt or ""
 
     def _request(self, body: str) -> Request:
         try:
@@ -79,10 +147,6 @@ class Intake:
                 "invalid_request",
                 f"{field}: this worker cannot read it; run the producer's version of batchmill",
             ) from None
-        highest = max(request.logit_bias or (0,))
-        if highest >= self._vocabulary.size:
-            raise JobError(
-                "invalid_request",
-                f"logit_bias: token {highest} is outside the vocabulary of {self._vocabulary.size}",
-            )
+        self._prompts.check_tokens("logit_bias", request.logit_bias or ())
+        self._prompts.check_tokens("stop_token_ids", request.stop_token_ids or ())
         return request

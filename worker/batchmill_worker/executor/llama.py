@@ -3,6 +3,7 @@
 import ctypes
 from array import array
 from collections import deque
+from contextlib import closing
 from dataclasses import dataclass
 from functools import cache, cached_property
 from pathlib import Path
@@ -15,6 +16,7 @@ from llama_cpp._ggml import libggml
 from batchmill_worker.executor.backend import Chunk, Logits
 from batchmill_worker.executor.errors import SetupError
 from batchmill_worker.executor.protocol import Sizes
+from batchmill_worker.executor.sizing import Footprint, slots_for
 
 # The binding's own annotations do not describe its opaque pointers.
 lib: Any = llama_cpp
@@ -24,6 +26,8 @@ _CELL_PADDING = 256
 _LOG_ERROR = 4
 _GPU_DEVICE_TYPES = (1, 2)  # discrete, integrated
 _NO_ROOM = 1
+# Scoring a prompt takes a row of logits for each token.
+_MIN_OUTPUTS = 128
 _F16_BYTES = 2
 
 _errors: deque[str] = deque(maxlen=8)
@@ -137,7 +141,19 @@ class Vocabulary:
 
     def tokenize(self, text: str, *, parse_special: bool) -> "array[int]":
         """Adds no BOS."""
-        data = text.encode()
+        return self._tokenize(text.encode(), parse_special)
+
+    def tokenize_continuation(self, data: bytes) -> list[int]:
+        """As in the middle of a text, where SentencePiece puts no space in front."""
+        tokens = self._tokenize(self._lead + data, False).tolist()
+        return tokens[len(self._tokenize(self._lead, False)) :]
+
+    @cached_property
+    def _lead(self) -> bytes:
+        """Takes that space, and merges with nothing."""
+        return b"\x02" if lib.llama_vocab_type(self._handle) != lib.LLAMA_VOCAB_TYPE_BPE else b""
+
+    def _tokenize(self, data: bytes, parse_special: bool) -> "array[int]":
         capacity = len(data) + 8
         while True:
             buffer = (ctypes.c_int32 * (1 << capacity.bit_length()))()
@@ -173,21 +189,32 @@ class Model:
         template = lib.llama_model_chat_template(self.handle, None)
         self.chat_template: str | None = template.decode(errors="replace") if template else None
         self.trained_context: int = lib.llama_model_n_ctx_train(self.handle)
+        self.has_state = bool(
+            lib.llama_model_is_recurrent(self.handle) or lib.llama_model_is_hybrid(self.handle)
+        )
 
-    def cell_bytes(self) -> int:
-        """What one token takes in the KV cache; too much for hybrid models, which is safe."""
+    def footprint(self) -> Footprint:
+        if self.has_state:
+            return self._measured_footprint()
         heads = lib.llama_model_n_head(self.handle)
-        if lib.llama_model_is_recurrent(self.handle):
-            return 1
         width = lib.llama_model_n_embd(self.handle)
         attention = f"{self._metadata('general.architecture')}.attention"
-        # A hybrid model's first layer may have no heads to go by.
         kv_heads = lib.llama_model_n_head_kv(self.handle) or heads or 1
         key, value = (
             int(self._metadata(f"{attention}.{part}_length") or width // (heads or 1))
             for part in ("key", "value")
         )
-        return int(lib.llama_model_n_layer(self.handle) * kv_heads * (key + value) * _F16_BYTES)
+        layers = lib.llama_model_n_layer(self.handle)
+        return Footprint(layers * kv_heads * (key + value) * _F16_BYTES)
+
+    def _measured_footprint(self) -> Footprint:
+        """Each architecture shapes its state in its own way, so two tokens are tried."""
+        with closing(Context(self, Sizes(parallel=1, context=2, kv_cache=2, threads=1))) as trial:
+            sizes = []
+            for position in range(2):
+                trial.decode([Chunk(0, position, [0], outputs=0)])
+                sizes.append(trial.state_bytes(0))
+        return Footprint(cell_bytes=max(sizes[1] - sizes[0], 1), slot_bytes=sizes[0])
 
     def close(self) -> None:
         lib.llama_model_free(self.handle)
@@ -207,7 +234,10 @@ class Context:
         params = lib.llama_context_default_params()
         params.n_ctx = -(-sizes.kv_cache // _CELL_PADDING) * _CELL_PADDING
         params.n_batch = params.n_ubatch = min(_BATCH_SIZE, params.n_ctx)
-        params.n_seq_max = params.n_outputs_max = sizes.parallel
+        self.has_state = model.has_state
+        self.slots = slots_for(sizes.parallel, self.has_state)
+        self.max_outputs: int = min(max(self.slots, _MIN_OUTPUTS), params.n_batch)
+        params.n_seq_max, params.n_outputs_max = self.slots, self.max_outputs
         params.n_threads = params.n_threads_batch = sizes.threads
         params.kv_unified = True
         # On wherever the device has it. Forcing it would move attention to the CPU elsewhere.
@@ -224,12 +254,9 @@ class Context:
             raise SetupError("it is an embedding model, and generates no text")
         self._batch = lib.llama_batch_ext_init(self._handle)
         self._vocabulary_size = model.vocabulary.size
-        self._has_state = lib.llama_model_is_recurrent(model.handle) or lib.llama_model_is_hybrid(
-            model.handle
-        )
         self.batch_size: int = lib.llama_n_batch(self._handle)
         # A broken device or build must fail here, and not be blamed on one job after another.
-        self.decode([Chunk(0, 0, [0], wants_logits=False)])
+        self.decode([Chunk(0, 0, [0], outputs=0)])
         lib.llama_synchronize(self._handle)
         self.truncate(0, 0)
 
@@ -240,9 +267,9 @@ class Context:
             for position.value, token in enumerate(chunk.tokens, chunk.start):
                 index = lib.llama_batch_ext_add_token(batch, chunk.slot, token)
                 lib.llama_batch_ext_set_pos(batch, index, position)
-            if chunk.wants_logits:
-                lib.llama_batch_ext_set_output_logits(batch, index, True)
-                rows += 1
+            for output in range(index + 1 - chunk.outputs, index + 1):
+                lib.llama_batch_ext_set_output_logits(batch, output, True)
+            rows += chunk.outputs
         _errors.clear()
         code = lib.llama_process(self._handle, lib.LLAMA_PROCESS_TYPE_DECODE, batch)
         if code == _NO_ROOM:
@@ -256,11 +283,20 @@ class Context:
 
     def has_prefix(self, slot: int) -> bool:
         # A recurrent state cannot be wound back, and a sliding window may have dropped cells.
-        return not self._has_state and lib.llama_memory_seq_pos_min(self._memory, slot) == 0
+        return not self.has_state and lib.llama_memory_seq_pos_min(self._memory, slot) == 0
 
     def share(self, source: int, target: int, length: int) -> None:
-        lib.llama_memory_seq_cp(self._memory, source, target, 0, length)
+        # A state is shared whole, and some architectures abort when given a range.
+        span = (-1, -1) if self.has_state else (0, length)
+        lib.llama_memory_seq_cp(self._memory, source, target, *span)
 
     def truncate(self, slot: int, length: int) -> None:
         if not lib.llama_memory_seq_rm(self._memory, slot, length, -1):
             raise RuntimeError(f"llama.cpp cannot cut a sequence back to {length} tokens")
+
+    def state_bytes(self, slot: int) -> int:
+        return int(lib.llama_state_seq_get_size(self._handle, slot))
+
+    def close(self) -> None:
+        lib.llama_batch_ext_free(self._batch)
+        lib.llama_free(self._handle)

@@ -12,20 +12,19 @@ from multiprocessing.connection import Connection
 from queue import SimpleQueue
 from typing import NoReturn
 
-from batchmill.request import Assignment
-from batchmill.result import Outcome
+from batchmill.attempt import Assignment, Outcome
 from batchmill_worker.executor import llama
 from batchmill_worker.executor.engine import Engine
 from batchmill_worker.executor.errors import CUDA_ADVICE, SetupError
 from batchmill_worker.executor.intake import Intake
+from batchmill_worker.executor.job import Job
 from batchmill_worker.executor.machine import this_machine
 from batchmill_worker.executor.protocol import Ready, Refused, Report, Setup, Withdrawal
-from batchmill_worker.executor.sequence import Sequence
 from batchmill_worker.executor.sizing import choose_sizes
 
 _REPORT_SECONDS = 0.5
 
-_Inbox = SimpleQueue[tuple[list[Sequence], list[Outcome]] | Withdrawal]
+_Inbox = SimpleQueue[tuple[list[Job], list[Outcome]] | Withdrawal]
 
 
 def set_up(setup: Setup) -> tuple[Ready, Intake, Engine]:
@@ -33,10 +32,11 @@ def set_up(setup: Setup) -> tuple[Ready, Intake, Engine]:
     _check_gpus(len(setup.gpus), len(gpus))
     model = llama.Model(setup.model_path)
     machine = this_machine([gpu.free_bytes() for gpu in gpus])
-    sizes = choose_sizes(setup.options, machine, model.trained_context, model.cell_bytes())
+    sizes = choose_sizes(setup.options, machine, model.trained_context, model.footprint())
     engine = Engine(llama.Context(model, sizes), sizes, prefix_reuse=setup.options.prefix_reuse)
     ready = Ready([gpu.name for gpu in gpus], sizes, model.trained_context)
-    return ready, Intake(model, sizes.context), engine
+    template = setup.options.chat_template or model.chat_template
+    return ready, Intake(model.vocabulary, template, sizes.context), engine
 
 
 def _check_gpus(wanted: int, found: int) -> None:
@@ -72,20 +72,20 @@ def _work(engine: Engine, inbox: _Inbox, pipe: Connection, checkpoint_seconds: f
     reported_at = checkpointed_at = time.monotonic()
     while True:
         report = Report()
-        if engine.scheduler.has_work and inbox.empty():
+        if engine.jobs and inbox.empty():
             report.outcomes = engine.step()
         elif isinstance(message := inbox.get(), Withdrawal):
             report.checkpoints, report.withdrawn = engine.withdraw(set(message.keys))
         else:
-            sequences, report.outcomes = message
-            engine.scheduler.add(sequences)
+            jobs, report.outcomes = message
+            engine.add(jobs)
         now = time.monotonic()
         if now - checkpointed_at >= checkpoint_seconds:
             report.checkpoints += engine.checkpoints()
             checkpointed_at = now
         if report.checkpoints or report.departures() or now - reported_at >= _REPORT_SECONDS:
             report.generated_tokens, engine.generated_tokens = engine.generated_tokens, 0
-            report.waiting = [(s.job_id, s.attempt) for s in engine.scheduler.waiting]
+            report.waiting = engine.without_slot()
             report.kv_used = engine.scheduler.cache.used
             pipe.send(report)
             reported_at = now

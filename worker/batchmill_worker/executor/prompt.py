@@ -5,16 +5,27 @@ from __future__ import annotations
 import re
 import secrets
 from array import array
+from collections.abc import Iterable
 from datetime import datetime
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any, NamedTuple
 
-from batchmill.request import Message, Request
+from batchmill.request import Request, structure_of
 from batchmill_worker.executor.errors import JobError
 from batchmill_worker.executor.markers import any_of, find_turn_markers
+from batchmill_worker.executor.reasoning import Phase
 from batchmill_worker.executor.template import ChatTemplate
+from batchmill_worker.executor.thinking import find_thinking_format
 
 if TYPE_CHECKING:
     from batchmill_worker.executor.llama import Vocabulary
+
+_SCHEMA_NOTE = "Reply with JSON that matches this schema:"
+
+
+class Prompt(NamedTuple):
+    tokens: array[int]
+    phase: Phase = "answer"
+    """Where a reply to it begins."""
 
 
 class PromptBuilder:
@@ -28,6 +39,7 @@ class PromptBuilder:
         specials = vocabulary.specials
         ends = [text for text, token in specials.items() if token.id in vocabulary.end_tokens]
         self.markers = find_turn_markers(self._template, specials, ends)
+        self.thinking = find_thinking_format(self._template, specials)
         turns = self.markers.ending | self.markers.spared
         guarded = [text for text, token in specials.items() if token.is_control or text in turns]
         self._guarded = re.compile(f"({any_of(guarded)})")
@@ -35,33 +47,61 @@ class PromptBuilder:
         uncut = any_of(text for text in guarded if not specials[text].is_control)
         self._inside_uncut = re.compile(f"(?=(?:{uncut})).", re.DOTALL)
 
-    def build(self, request: Request, date: datetime | None = None) -> array[int]:
-        """The tokens, with BOS once if the model wants it. A raw prompt may hold special tokens."""
+    def build(self, request: Request, date: datetime | None = None) -> Prompt:
+        """With BOS once if the model wants it. A raw prompt may hold special tokens."""
         vocabulary = self._vocabulary
+        if isinstance(request.prompt, list):
+            self.check_tokens("prompt", request.prompt)
+            return Prompt(array("i", request.prompt))
         if request.messages:
-            tokens = self._chat(request.messages, date)
+            prompt = self._chat(request, date)
         else:
-            tokens = vocabulary.tokenize(request.prompt or "", parse_special=True)
+            prompt = Prompt(vocabulary.tokenize(request.prompt or "", parse_special=True))
+        tokens = prompt.tokens
         if vocabulary.wants_bos and vocabulary.bos is not None and vocabulary.bos not in tokens[:1]:
             tokens.insert(0, vocabulary.bos)
         if not tokens:
             raise JobError("empty_prompt", "the prompt has no tokens in this model's vocabulary")
-        return tokens
+        return prompt
 
-    def _chat(self, messages: list[Message], date: datetime | None) -> array[int]:
+    def check_tokens(self, field: str, tokens: Iterable[int]) -> None:
+        if (highest := max(tokens, default=0)) >= (size := self._vocabulary.size):
+            raise JobError(
+                "invalid_request", f"{field}: token {highest} is outside the vocabulary of {size}"
+            )
+
+    def _chat(self, request: Request, date: datetime | None) -> Prompt:
         """A special token typed in a message passes the template as a stand-in, and stays text."""
         stand_ins: dict[str, str] = {}
 
-        def hide(match: re.Match[str]) -> str:
+        def stand_in(match: re.Match[str]) -> str:
             return stand_ins.setdefault(match[0], secrets.token_hex(16))
 
+        def hide(value: Any) -> Any:
+            if isinstance(value, dict):
+                return {hide(key): hide(item) for key, item in value.items()}
+            if isinstance(value, list):
+                return list(map(hide, value))
+            return self._guarded.sub(stand_in, value) if isinstance(value, str) else value
+
+        messages = hide(_messages(request))
+        continued = bool(request.continue_final_message)
+        effort = {"reasoning_effort": request.reasoning_effort} if request.reasoning_effort else {}
         text = self._template.render(
-            [{"role": m.role, "content": self._guarded.sub(hide, m.content)} for m in messages],
+            messages,
+            open_reply=not continued and request.add_generation_prompt is not False,
+            continue_last=continued,
+            variables=effort | hide(request.chat_template_kwargs or {}),
             date=date,
         )
-        if not stand_ins:
-            return self._vocabulary.tokenize(text, parse_special=True)
-        return self._tokenize_with_stand_ins(text, {v: k for k, v in stand_ins.items()})
+        if stand_ins:
+            tokens = self._tokenize_with_stand_ins(text, {v: k for k, v in stand_ins.items()})
+        else:
+            tokens = self._vocabulary.tokenize(text, parse_special=True)
+        if self.thinking is None:
+            return Prompt(tokens)
+        last = messages[-1]["content"] if continued else None
+        return Prompt(tokens, self.thinking.phase_after(text, last))
 
     def _tokenize_with_stand_ins(self, text: str, typed: dict[str, str]) -> array[int]:
         """Split at the template's own special tokens, as llama.cpp would have."""
@@ -85,3 +125,14 @@ class PromptBuilder:
         for start, end in zip([0, *cuts], [*cuts, len(text)], strict=True):
             tokens += self._vocabulary.tokenize(text[start:end], parse_special=False)
         return tokens
+
+
+def _messages(request: Request) -> list[dict[str, str]]:
+    messages = [message.model_dump(exclude_none=True) for message in request.messages or ()]
+    structure = structure_of(request) if request.schema_in_prompt else None
+    if structure and structure.kind == "json":
+        # Early, where jobs can share it, and in no new message: some templates have no system role.
+        first, note = messages[0], f"{_SCHEMA_NOTE}\n{structure.source}"
+        parts = [note, first["content"]] if first["role"] == "user" else [first["content"], note]
+        first["content"] = "\n\n".join(parts)
+    return messages

@@ -8,8 +8,7 @@ are running.
 from dataclasses import asdict, dataclass, field, replace
 from pathlib import Path
 
-from batchmill.request import AttemptKey
-from batchmill.result import Checkpoint, Outcome
+from batchmill.attempt import AttemptKey, Checkpoint, Outcome
 
 
 @dataclass(frozen=True, slots=True)
@@ -21,6 +20,8 @@ class Options:
     kv_cache: int | None = None
     threads: int | None = None
     prefix_reuse: bool = True
+    chat_template: str | None = None
+    """Jinja source, in place of the model's."""
 
 
 @dataclass(frozen=True, slots=True)
@@ -77,4 +78,4 @@ class Report:
     kv_used: int = 0
 
     def departures(self) -> list[AttemptKey]:
-        return [(outcome.job_id, outcome.attempt) for outcome in self.outcomes] + self.withdrawn
+        return [outcome.key for outcome in self.outcomes] + self.withdrawn

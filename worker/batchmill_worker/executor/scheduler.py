@@ -1,51 +1,51 @@
 """Which sequences run in the next step."""
 
 from bisect import insort
-from collections.abc import Iterable
+from collections.abc import Collection
 from itertools import count
 
-from batchmill_worker.executor.cache import Cache
+from batchmill_worker.executor.cache import Cache, Match
+from batchmill_worker.executor.job import Job
 from batchmill_worker.executor.policy import Step, StepPolicy
+from batchmill_worker.executor.scores import PromptScores
 from batchmill_worker.executor.sequence import Sequence
 
 # Cells left free for each running sequence when another is admitted, so that it is not set aside
 # again at once. A job's budget plays no part: KV space is taken as it is needed.
 _HEADROOM = 32
+# A sequence waits for a prefix that another is computing, unless that is under this share of it.
+_NOT_WORTH_WAITING = 1 / 32
+# To keep a recurrent state takes a slot, so it must save at least this many tokens.
+_WORTH_A_PAUSE = 8
 
 
 def _rank(sequence: Sequence) -> tuple[int, int]:
-    return -sequence.priority, sequence.arrival
+    return -sequence.job.priority, sequence.arrival
 
 
 class Scheduler:
     """The first in rank is never set aside, and alone it always fits: so every sequence ends."""
 
-    def __init__(self, cache: Cache, policy: StepPolicy) -> None:
+    def __init__(self, cache: Cache, policy: StepPolicy, parallel: int) -> None:
         self.cache = cache
         self._policy = policy
+        self._parallel = parallel
         self.waiting: list[Sequence] = []  # by rank
         self.running: list[Sequence] = []  # by admission
         self._arrivals = count()
         self._crowded = False
+        self._last_scores: PromptScores | None = None
 
-    @property
-    def has_work(self) -> bool:
-        return bool(self.running or self.waiting)
-
-    @property
-    def sequences(self) -> list[Sequence]:
-        return self.running + self.waiting
-
-    def add(self, sequences: Iterable[Sequence]) -> None:
-        for sequence in sequences:
-            sequence.arrival = next(self._arrivals)
-            insort(self.waiting, sequence, key=_rank)
+    def add(self, job: Job) -> None:
+        unfinished = [generation for generation in job.generations if not generation.stop_cause]
+        for generation in unfinished or (None,):
+            insort(self.waiting, Sequence(job, generation, next(self._arrivals)), key=_rank)
 
     def schedule(self) -> Step:
         self._admit()
         while True:
             step = self._policy.shape(self.running)
-            if self.cache.make_room(sum(count for _, count in step)):
+            if self.cache.make_room(len(step) * step[0][1]):
                 return step
             self._free_cells()
 
@@ -53,17 +53,20 @@ class Scheduler:
         for sequence, tokens in step:
             sequence.computed += tokens
             self.cache.grow(sequence.slot, tokens)
+            if sequence.pauses and sequence.pauses[0] == sequence.computed:
+                del sequence.pauses[0]
+                self.cache.snapshot(sequence.slot)
 
-    def remove(self, sequence: Sequence) -> None:
-        if sequence in self.running:
-            self.running.remove(sequence)
+    def finish(self, sequence: Sequence) -> None:
+        self._release(sequence, keep=len(sequence.job.prompt))
+        self._crowded = False
+
+    def drop(self, jobs: Collection[Job], *, failed: bool = False) -> None:
+        """The cells of a job that failed may hold NaN, and must not reach another."""
+        for sequence in [sequence for sequence in self.running if sequence.job in jobs]:
+            self._release(sequence, keep=0 if failed else len(sequence.job.prompt))
             self._crowded = False
-            # The cells of a job that failed may hold NaN, and must not reach another.
-            self.cache.release(sequence.slot, keep=0 if sequence.error else sequence.prompt_length)
-        else:
-            self.waiting.remove(sequence)
-        if not self.has_work:
-            self.cache.check()
+        self.waiting = [sequence for sequence in self.waiting if sequence.job not in jobs]
 
     def relieve(self) -> None:
         """The backend found no room where the count of cells said there was some."""
@@ -73,28 +76,63 @@ class Scheduler:
             self._crowded = True
 
     def _admit(self) -> None:
-        """One prompt at a time, so that the next finds every earlier prefix already computed."""
         while self.waiting:
-            if self.running and self.running[-1].pending > 1:
-                obstacle = self.running[-1]
-            elif self._place(self.waiting[0]):
-                self.running.append(self.waiting.pop(0))
-                continue
-            else:
-                obstacle = max(self.running, key=_rank)
-            if obstacle.priority >= self.waiting[0].priority:
+            sequence = self.waiting[0]
+            has_slot = len(self.running) < self._parallel and not (self._crowded and self.running)
+            # Even with no slot, it may ask another to keep a state for it.
+            if has_slot or self.cache.has_state:
+                sequence.catch_up()
+                match = self._match(sequence)
+                if self._waits_for_prefix(sequence, match) and has_slot:
+                    return
+                if has_slot and self._place(sequence, match):
+                    self.running.append(self.waiting.pop(0))
+                    continue
+            last = max(self.running, key=_rank)
+            if last.job.priority >= sequence.job.priority:
                 return
-            self._set_aside(obstacle)
+            self._set_aside(last)
 
-    def _place(self, sequence: Sequence) -> bool:
-        if not self.cache.has_idle_slot or (self._crowded and self.running):
+    def _match(self, sequence: Sequence) -> Match:
+        match = self.cache.match(sequence.tokens)
+        # The last shared token is computed again, since its logits score the first other one.
+        return match._replace(common=match.common - sequence.job.is_scoring)
+
+    def _waits_for_prefix(self, sequence: Sequence, match: Match) -> bool:
+        """Whether a running sequence is about to compute more of its prefix."""
+        if not self._is_worth_sharing(sequence, match):
             return False
-        spare = _HEADROOM * (len(self.running) + 1) if self.running else 0
-        if (place := self.cache.acquire(sequence.tokens, spare)) is None:
+        for other in self.running:
+            if other.slot == match.closest and other.computed < match.common:
+                if self.cache.has_state and match.common not in other.pauses:
+                    insort(other.pauses, match.common)
+                return True
+        return False
+
+    def _is_worth_sharing(self, sequence: Sequence, match: Match) -> bool:
+        gain = match.common - match.length
+        if self.cache.has_state and gain < _WORTH_A_PAUSE:
             return False
-        sequence.slot, sequence.computed = place
-        if sequence.cached_tokens is None:
-            sequence.cached_tokens = min(sequence.computed, sequence.prompt_length)
+        return gain > (len(sequence.tokens) - match.length) * _NOT_WORTH_WAITING
+
+    def _place(self, sequence: Sequence, match: Match) -> bool:
+        job = sequence.job
+        if job.scores and job.is_scoring:
+            if self._last_scores and match.length:
+                job.scores.adopt(self._last_scores)
+            self._last_scores = job.scores
+            if job.is_scoring:
+                match = self.cache.match(sequence.tokens, limit=job.scores.count)
+        spare = sum(other.pending + _HEADROOM for other in self.running)
+        slot = self.cache.acquire(sequence.tokens, match, spare and spare + _HEADROOM)
+        if slot is None:
+            return False
+        sequence.slot, sequence.computed = slot, match.length
+        # It has this much in common with an earlier prompt, so the next probably has too.
+        pause = self.cache.has_state and self._is_worth_sharing(sequence, match)
+        sequence.pauses = [match.common] if pause else []
+        if job.cached_tokens is None:
+            job.cached_tokens = min(match.length, len(job.prompt))
         return True
 
     def _free_cells(self) -> None:
@@ -104,6 +142,9 @@ class Scheduler:
 
     def _set_aside(self, sequence: Sequence) -> None:
         """Its cells stay until others need them, and what is left of them is found on resuming."""
-        self.running.remove(sequence)
-        self.cache.release(sequence.slot, keep=sequence.computed)
+        self._release(sequence, keep=sequence.computed)
         insort(self.waiting, sequence, key=_rank)
+
+    def _release(self, sequence: Sequence, keep: int) -> None:
+        self.running.remove(sequence)
+        self.cache.release(sequence.slot, keep)

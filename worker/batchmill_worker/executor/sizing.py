@@ -1,5 +1,7 @@
 """Choose the sizes that the user left open."""
 
+from typing import NamedTuple
+
 from batchmill_worker.executor.errors import SetupError
 from batchmill_worker.executor.machine import Machine
 from batchmill_worker.executor.protocol import Options, Sizes
@@ -10,12 +12,27 @@ _GPU_MEMORY_SHARE = 0.85
 _CPU_MEMORY_SHARE = 0.4
 # llama.cpp zeroes the whole cache at start, so on a CPU it takes no more than is likely used.
 _CPU_TOKENS_PER_JOB = 1024
+_MAX_SLOTS = 256
+# Beyond those that run, to keep the recurrent states of shared prefixes.
+_SPARE_STATE_SLOTS = 2
 
 
-def choose_sizes(options: Options, machine: Machine, trained: int, cell_bytes: int) -> Sizes:
-    parallel = options.parallel or _PARALLEL
+class Footprint(NamedTuple):
+    cell_bytes: int
+    """What one token takes in the KV cache."""
+    slot_bytes: int = 0
+    """What one sequence takes however short it is: its recurrent state."""
+
+
+def slots_for(parallel: int, has_state: bool) -> int:
+    return min(_MAX_SLOTS, parallel + _SPARE_STATE_SLOTS * has_state)
+
+
+def choose_sizes(options: Options, machine: Machine, trained: int, footprint: Footprint) -> Sizes:
+    parallel = options.parallel or _default_parallel(machine, footprint)
     context = options.context or trained
-    fits = max(0, machine.free_bytes) // cell_bytes
+    states = slots_for(parallel, True) * footprint.slot_bytes
+    fits = max(0, machine.free_bytes - states) // footprint.cell_bytes
     if options.kv_cache:
         kv_cache = options.kv_cache
     elif machine.on_gpu:
@@ -28,8 +45,14 @@ def choose_sizes(options: Options, machine: Machine, trained: int, cell_bytes: i
     if not 2 <= kv_cache <= fits:
         raise SetupError(
             f"free memory holds a KV cache of {fits:,} tokens, not {max(kv_cache, 2):,}; "
-            "lower --context or --kv-cache, or take a smaller model"
+            "lower --context, --kv-cache or --parallel, or take a smaller model"
         )
     if options.context and options.context > kv_cache:
         raise SetupError(f"--context {context:,} does not fit in --kv-cache {kv_cache:,}")
     return Sizes(parallel, min(context, kv_cache), kv_cache, options.threads or machine.cores)
+
+
+def _default_parallel(machine: Machine, footprint: Footprint) -> int:
+    """Recurrent states may take half of the free memory."""
+    fit = machine.free_bytes // 2 // max(footprint.slot_bytes, 1) - _SPARE_STATE_SLOTS
+    return max(1, min(_PARALLEL, fit))

@@ -14,19 +14,25 @@ class TextStream:
     `bc` has matched while `abcd` still may, the stream waits to see which it is.
     """
 
-    __slots__ = ("_decoder", "_first_characters", "_held", "_stops", "stopped_by")
+    __slots__ = ("_decoder", "_first_characters", "_held", "_spared", "_stops", "stopped_by")
 
     def __init__(self, stops: Collection[str] = ()) -> None:
         self._decoder = _Decoder(errors="replace")
         self._stops = stops
         self._first_characters = frozenset(stop[0] for stop in stops)
         self._held = ""
+        self._spared = 0
+        """No stop string that ends within this much of the held text counts."""
         self.stopped_by: str | None = None
 
-    def push(self, piece: bytes) -> str:
+    def push(self, piece: bytes, *, may_stop: bool = True) -> str:
         """The text that `piece` releases. Push no more once `stopped_by` is set."""
         text = self._decoder.decode(piece)
-        return self._release(text, final=False) if self._stops else text
+        if not self._stops:
+            return text
+        if not may_stop:
+            self._spared = len(self._held) + len(text)
+        return self._release(text, final=False)
 
     def flush(self) -> str:
         """The rest of the text, at its end."""
@@ -40,12 +46,12 @@ class TextStream:
             if character not in self._first_characters:
                 continue
             for stop in self._stops:
-                if text.startswith(stop, start):
+                if text.startswith(stop, start) and start + len(stop) > self._spared:
                     self.stopped_by, self._held = stop, ""
                     return text[:start]
             tail = text[start:]
-            if not final and any(stop.startswith(tail) for stop in self._stops):
-                self._held = tail
+            if not final and any(stop != tail and stop.startswith(tail) for stop in self._stops):
+                self._held, self._spared = tail, max(0, self._spared - start)
                 return text[:start]
-        self._held = ""
+        self._held, self._spared = "", 0
         return text

@@ -24,3 +24,7 @@ def fingerprint(parts: list[Path]) -> str:
                 file.seek(last_offset * block // (blocks - 1))
                 digest.update(file.read(_BLOCK_BYTES))
     return f"fp_{digest.hexdigest()[:16]}"
+
+
+def with_template(own: str, chat_template: str) -> str:
+    return f"fp_{hashlib.sha256((own + chat_template).encode()).hexdigest()[:16]}"

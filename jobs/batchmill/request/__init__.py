@@ -1,0 +1,35 @@
+"""What a job asks for."""
+
+from batchmill.request.fields import (
+    Request,
+    budget_of,
+    reply_class_of,
+    structure_of,
+    top_logprobs_of,
+)
+from batchmill.request.message import Message
+from batchmill.request.parsing import (
+    RequestLike,
+    UnknownFieldError,
+    check_defaults,
+    parse_each,
+    parse_request,
+)
+from batchmill.request.structure import Structure
+from batchmill.request.values import MAX_REQUEST_BYTES
+
+__all__ = [
+    "MAX_REQUEST_BYTES",
+    "Message",
+    "Request",
+    "RequestLike",
+    "Structure",
+    "UnknownFieldError",
+    "budget_of",
+    "check_defaults",
+    "parse_each",
+    "parse_request",
+    "reply_class_of",
+    "structure_of",
+    "top_logprobs_of",
+]

@@ -1,0 +1,194 @@
+"""The fields of a request, and how they bear on each other."""
+
+from typing import Annotated, Any, Self
+
+from pydantic import (
+    AfterValidator,
+    BaseModel,
+    Discriminator,
+    Field,
+    StrictBool,
+    Tag,
+    field_validator,
+    model_validator,
+)
+
+from batchmill.names import check_name
+from batchmill.request import foreign, values
+from batchmill.request.message import Message
+from batchmill.request.structure import (
+    Choices,
+    FormatOrClass,
+    Pattern,
+    Schema,
+    Structure,
+    StructuredOutputs,
+)
+from batchmill.request.values import Float, Int, JsonObject, Part, Text, TokenId
+
+_Stop = Annotated[
+    str, Field(min_length=1, max_length=values.MAX_STOP_LENGTH), AfterValidator(values.storable)
+]
+_Bias = Annotated[Float, Field(ge=-100, le=100)]
+_TopCount = Annotated[Int, Field(ge=0, le=values.MAX_TOP_LOGPROBS)]
+# A tag in brackets picks the branch whose error is reported, and is left out of its path.
+_Prompt = Annotated[
+    Annotated[Text, Tag("[text]")] | Annotated[list[TokenId], Tag("[ids]")],
+    Discriminator(lambda value: "[ids]" if isinstance(value, list) else "[text]"),
+]
+_Logprobs = Annotated[
+    Annotated[StrictBool, Tag("[flag]")] | Annotated[_TopCount, Tag("[count]")],
+    Discriminator(lambda value: "[flag]" if isinstance(value, bool) else "[count]"),
+]
+
+BUDGET_FIELDS = ("max_tokens", "max_completion_tokens")
+STRUCTURE_FIELDS = (
+    "response_format",
+    "structured_outputs",
+    "guided_json",
+    "guided_choice",
+    "guided_regex",
+    "guided_grammar",
+)
+
+
+class Request(Part):
+    """One generation: chat `messages` or a raw `prompt`. `None` leaves a field unset."""
+
+    messages: list[Message] | None = Field(None, min_length=1)
+    prompt: _Prompt | None = None
+    model: str | None = None
+    custom_id: Text | None = Field(None, max_length=values.MAX_CUSTOM_ID_LENGTH)
+    metadata: JsonObject | None = None
+
+    max_tokens: Int | None = Field(None, ge=0)
+    max_completion_tokens: Int | None = Field(None, ge=1)
+    min_tokens: Int | None = Field(None, ge=0)
+    stop: list[_Stop] | None = Field(None, max_length=values.MAX_STOPS)
+    stop_token_ids: list[TokenId] | None = None
+    ignore_eos: StrictBool | None = None
+    repetition_guard: StrictBool | None = None
+
+    n: Int | None = Field(None, ge=1, le=values.MAX_CHOICES)
+    seed: Int | None = Field(None, ge=-(2**63), lt=2**63)
+    temperature: Float | None = Field(None, ge=0, le=100)
+    top_p: Float | None = Field(None, ge=0, le=1)
+    top_k: Int | None = Field(None, ge=-1)
+    min_p: Float | None = Field(None, ge=0, le=1)
+    logit_bias: dict[TokenId, _Bias] | None = None
+    presence_penalty: Float | None = Field(None, ge=-2, le=2)
+    frequency_penalty: Float | None = Field(None, ge=-2, le=2)
+    repetition_penalty: Float | None = Field(None, ge=0.01, le=100)
+
+    logprobs: _Logprobs | None = None
+    top_logprobs: _TopCount | None = None
+    echo: StrictBool | None = None
+
+    chat_template_kwargs: JsonObject | None = None
+    reasoning_effort: Text | None = Field(None, pattern=r"^[a-z_]{1,32}$")
+    add_generation_prompt: StrictBool | None = None
+    continue_final_message: StrictBool | None = None
+
+    response_format: FormatOrClass | None = None
+    structured_outputs: StructuredOutputs | None = None
+    guided_json: Schema | None = None
+    guided_choice: Choices | None = None
+    guided_regex: Pattern | None = None
+    guided_grammar: Pattern | None = None
+    schema_in_prompt: StrictBool | None = None
+
+    @model_validator(mode="before")
+    @classmethod
+    def _leave_out_idle_fields(cls, fields: object) -> object:
+        return values.without_idle(fields, foreign.IDLE)
+
+    @field_validator("prompt", mode="before")
+    @classmethod
+    def _a_list_of_one_prompt_is_that_prompt(cls, value: Any) -> object:
+        if not (isinstance(value, list) and value and isinstance(value[0], str | list)):
+            return value
+        if len(value) > 1:
+            raise ValueError("holds several prompts; give each a request of its own")
+        return value[0]
+
+    @field_validator("stop", mode="before")
+    @classmethod
+    def _one_stop_is_a_list(cls, value: object) -> object:
+        return [value] if isinstance(value, str) else value
+
+    @field_validator("custom_id", mode="before")
+    @classmethod
+    def _a_number_serves_as_id(cls, value: object) -> object:
+        return str(value) if type(value) is int else value
+
+    @field_validator("model")
+    @classmethod
+    def _model_is_a_name(cls, value: str | None) -> str | None:
+        return value if value is None else check_name("the name", value)
+
+    @model_validator(mode="after")
+    def _fields_agree(self) -> Self:
+        if self.messages is None and self.prompt is None:
+            raise ValueError("needs `messages` or `prompt`")
+        if self.messages is not None and self.prompt is not None:
+            raise ValueError("has both `messages` and `prompt`; keep one")
+        if self.messages:
+            self._check_chat()
+        else:
+            self._check_raw_prompt()
+        if self.top_logprobs and top_logprobs_of(self) is None:
+            raise ValueError("top_logprobs: needs `logprobs: true`")
+        if self.min_tokens and (budget := budget_of(self)) is not None and self.min_tokens > budget:
+            raise ValueError(f"min_tokens: is over the budget of {budget} tokens")
+        return self
+
+    def _check_chat(self) -> None:
+        if self.max_tokens == 0:
+            raise ValueError("max_tokens: must be 1 or more in a chat; 0 scores a raw `prompt`")
+        if self.echo:
+            raise ValueError("echo: needs a raw `prompt`, not a chat")
+        if type(self.logprobs) is int:
+            raise ValueError("logprobs: is true or false in a chat; the count is `top_logprobs`")
+        if self.continue_final_message and self.add_generation_prompt:
+            raise ValueError("continue_final_message: rules out `add_generation_prompt: true`")
+        structure_of(self)
+
+    def _check_raw_prompt(self) -> None:
+        if not self.prompt:
+            raise ValueError("prompt: is empty")
+        if structure_of(self) and self.schema_in_prompt:
+            raise ValueError("schema_in_prompt: needs a chat; a raw prompt is never changed")
+
+
+# These are functions so that they stay out of the public class.
+
+
+def budget_of(request: Request) -> int | None:
+    return request.max_completion_tokens or request.max_tokens
+
+
+def top_logprobs_of(request: Request) -> int | None:
+    """How many of the likeliest tokens to report at each position; `None` for no logprobs."""
+    if request.logprobs is None or request.logprobs is False:
+        return None
+    return request.top_logprobs or (0 if request.logprobs is True else request.logprobs)
+
+
+def reply_class_of(request: Request) -> type[BaseModel] | None:
+    return request.response_format._reply_class if request.response_format else None
+
+
+def structure_of(request: Request) -> Structure | None:
+    found: dict[str, Structure] = {}
+    for name in STRUCTURE_FIELDS:
+        if (value := getattr(request, name)) is None:
+            continue
+        kind = name.removeprefix("guided_")
+        if structure := (value.structure() if kind == name else Structure.of(kind, value)):
+            found[name] = structure
+    if len(set(found.values())) > 1:
+        raise ValueError(f"has both `{'` and `'.join(list(found)[:2])}`; keep one")
+    for name, structure in found.items():
+        if len(structure.source) > values.MAX_STRUCTURE_LENGTH:
+            raise ValueError(f"{name}: is over {values.MAX_STRUCTURE_LENGTH:,} characters")
+    return next(iter(found.values()), None)

@@ -1,0 +1,132 @@
+"""Make requests of what users give, or say in one line what is wrong."""
+
+from collections.abc import Callable, Iterable, Mapping
+from difflib import get_close_matches
+from typing import Any
+
+from pydantic import BaseModel, ValidationError
+from pydantic_core import ErrorDetails
+
+from batchmill.errors import InputError
+from batchmill.request import foreign
+from batchmill.request.fields import BUDGET_FIELDS, STRUCTURE_FIELDS, Request
+from batchmill.request.message import Message
+from batchmill.request.structure import NamedSchema, ResponseFormat, StructuredOutputs
+from batchmill.request.values import MAX_JSON_DEPTH
+
+RequestLike = str | Mapping[str, Any] | Request
+
+# A default yields to the request's own value, under whichever name that stands.
+_RIVALS = {name: group for group in (BUDGET_FIELDS, STRUCTURE_FIELDS) for name in group}
+_OBJECTS: dict[str, type[BaseModel]] = {
+    "messages": Message,
+    "response_format": ResponseFormat,
+    "json_schema": NamedSchema,
+    "structured_outputs": StructuredOutputs,
+}
+_FREE_FORM = ("metadata", "chat_template_kwargs", "guided_json", "schema", "json")
+
+
+class UnknownFieldError(InputError):
+    """`name` is a field of the request, or of a message, that it would be valid without."""
+
+    def __init__(self, message: str, name: str = "") -> None:
+        super().__init__(message)
+        self.name = name
+
+
+def parse_request(
+    source: RequestLike, *, model: str | None = None, defaults: Mapping[str, Any] | None = None
+) -> Request:
+    """Validate `source`. `model` overrides its model; `defaults` fill what it leaves unset."""
+    own: Mapping[str, Any]
+    if isinstance(source, str):
+        own = {"messages": [{"role": "user", "content": source}]}
+    elif isinstance(source, Request | Mapping):
+        own = dict(source)
+    else:
+        raise InputError(f"must be a string, a dict or a Request, not {type(source).__name__}")
+    fields = dict(own)
+    for name, value in (defaults or {}).items():
+        if all(own.get(rival) is None for rival in _RIVALS.get(name, (name,))):
+            fields[name] = value
+    if model is not None:
+        fields["model"] = model
+    try:
+        return Request.model_validate(fields)
+    except ValidationError as error:
+        # An unknown field often explains the other faults, as with `promt`.
+        fault = min(error.errors(), key=lambda fault: fault["type"] != "extra_forbidden")
+        raise _refusal(fault) from None
+
+
+def parse_each(
+    sources: Iterable[RequestLike],
+    accept: Callable[[Request, str], None],
+    *,
+    model: str | None = None,
+    defaults: Mapping[str, Any] | None = None,
+) -> None:
+    """Call `accept(request, "request N")` for each. An `InputError` is told which one it was."""
+    if isinstance(sources, str | bytes | Mapping | Request):
+        raise InputError(f"expected an iterable of requests, not one {type(sources).__name__}")
+    for index, source in enumerate(sources):
+        origin = f"request {index}"
+        try:
+            accept(parse_request(source, model=model, defaults=defaults), origin)
+        except InputError as error:
+            raise InputError(f"{origin}: {error}") from None
+
+
+def check_defaults(defaults: Mapping[str, Any]) -> None:
+    """Refuse bad request defaults once, before a row takes the blame for them."""
+    for name in ("messages", "prompt", "custom_id"):
+        if name in defaults:
+            raise InputError(f"{name}: belongs to each request, not to the whole batch")
+    try:
+        parse_request("", defaults=defaults)
+    except InputError:
+        # Some, such as `echo`, suit raw prompts alone.
+        parse_request({"prompt": "-"}, defaults=defaults)
+
+
+def _refusal(fault: ErrorDetails) -> InputError:
+    """One line that names the field and never repeats its value, which may be huge."""
+    location = [part for part in fault["loc"] if not str(part).startswith("[")] or fault["loc"]
+    if fault["type"] == "extra_forbidden":
+        return _unknown_field(list(fault["loc"]))
+    # Inside free-form JSON, pydantic's path is mostly the names of types.
+    end = next((n + 1 for n, part in enumerate(location) if part in _FREE_FORM), None)
+    path = _path(location[:end])
+    if fault["type"].startswith("recursion"):
+        return InputError(f"{path}: is nested deeper than {MAX_JSON_DEPTH} levels")
+    message = fault["msg"].removeprefix("Value error, ")
+    message = message[:1].lower() + message[1:]
+    return InputError(f"{path}: {message}" if path else message)
+
+
+def _unknown_field(location: list[int | str]) -> InputError:
+    *parents, name = map(str, location)
+    owner = next((_OBJECTS[part] for part in reversed(parents) if part in _OBJECTS), Request)
+    message = f"{_path(location)}: is not a supported field"
+    if owner is Request and foreign.IDLE.get(name):
+        message = f"{name}: is not supported with this value"
+    elif nearest := _nearest(name.strip().lower(), owner):
+        message += f"; did you mean `{nearest}`?"
+    elif owner is Request and name not in foreign.IDLE:
+        message += "; data of your own goes in `metadata`"
+    return UnknownFieldError(message, name) if owner in (Request, Message) else InputError(message)
+
+
+def _nearest(name: str, owner: type[BaseModel]) -> str | None:
+    known = [field.alias or own for own, field in owner.model_fields.items()]
+    if owner is Request:
+        if name in foreign.IDLE or name in foreign.SYNONYMS:
+            return foreign.SYNONYMS.get(name)
+        known += [idle for idle, values in foreign.IDLE.items() if values is None]
+    return next(iter(get_close_matches(name[:60], known, n=1, cutoff=0.7)), None)
+
+
+def _path(location: Iterable[int | str]) -> str:
+    parts = (f"[{part}]" if isinstance(part, int) else f".{part:.60}" for part in location)
+    return "".join(parts).removeprefix(".")

@@ -1,0 +1,143 @@
+"""The ways to ask for a structured reply: OpenAI's `response_format`, and vLLM's."""
+
+import json
+from functools import lru_cache
+from typing import Annotated, Any, Literal, NamedTuple, Self
+
+from pydantic import (
+    AfterValidator,
+    BaseModel,
+    BeforeValidator,
+    Field,
+    PrivateAttr,
+    PydanticUserError,
+    StrictBool,
+    model_validator,
+)
+from pydantic_core import from_json
+
+from batchmill.request.values import Idle, JsonObject, Part, Text, without_idle
+
+
+class Structure(NamedTuple):
+    """What a reply must match. Equal structures are compiled once."""
+
+    kind: str
+    """json, choice, regex or grammar."""
+    source: str
+
+    @classmethod
+    def of(cls, kind: str, value: object) -> Self:
+        return cls(kind, value if isinstance(value, str) else json.dumps(value, ensure_ascii=False))
+
+
+_ANY_OBJECT = {"type": "object"}
+
+
+def _is_class(value: object) -> bool:
+    return isinstance(value, type) and issubclass(value, BaseModel)
+
+
+@lru_cache(maxsize=64)
+def _schema_of(reply_class: type[BaseModel]) -> dict[str, Any]:
+    """Closed to other keys, which pydantic would ignore and the user would pay for."""
+    try:
+        schema = reply_class.model_json_schema()
+    except PydanticUserError as error:
+        raise ValueError(f"{reply_class.__name__} has no JSON schema: {error.message}") from None
+    for definition in (schema, *schema.get("$defs", {}).values()):
+        if "properties" in definition:
+            definition.setdefault("additionalProperties", False)
+    return schema
+
+
+def _read_schema(value: Any) -> object:
+    """vLLM also takes a schema as JSON text."""
+    if isinstance(value, str):
+        try:
+            return from_json(value.encode(errors="replace"))
+        except ValueError as error:
+            raise ValueError(f"is not JSON: {error}") from None
+    return _schema_of(value) if _is_class(value) else value
+
+
+Schema = Annotated[JsonObject, BeforeValidator(_read_schema)]
+Choices = Annotated[list[Text], Field(min_length=1)]
+Pattern = Annotated[Text, Field(min_length=1)]
+
+
+class NamedSchema(Part):
+    name: Text | None = None
+    description: Text | None = None
+    schema_: Schema | None = Field(None, alias="schema")
+    strict: StrictBool | None = None
+
+
+class ResponseFormat(Part):
+    type: Literal["text", "json_object", "json_schema"]
+    json_schema: NamedSchema | None = None
+    schema_: Schema | None = Field(None, alias="schema")
+    """Where llama.cpp takes it."""
+    _reply_class: Any = PrivateAttr(None)
+
+    @model_validator(mode="after")
+    def _has_a_schema_where_needed(self) -> Self:
+        if self.type == "json_schema" and self._schema() is None:
+            raise ValueError("needs `json_schema.schema`")
+        if self.type == "text" and self._schema() is not None:
+            raise ValueError("has a schema, so its `type` must be json_schema")
+        return self
+
+    def structure(self) -> Structure | None:
+        if self.type == "text":
+            return None
+        return Structure.of("json", _ANY_OBJECT if (given := self._schema()) is None else given)
+
+    def _schema(self) -> object:
+        return self.json_schema.schema_ if self.json_schema else self.schema_
+
+
+def _format_of_class(value: Any) -> object:
+    if not _is_class(value):
+        return value
+    named = {"name": value.__name__, "schema": _schema_of(value), "strict": True}
+    response_format = ResponseFormat.model_validate({"type": "json_schema", "json_schema": named})
+    response_format._reply_class = value
+    return response_format
+
+
+FormatOrClass = Annotated[ResponseFormat, BeforeValidator(_format_of_class)]
+
+# White space is always fixed, and there is one backend.
+_IDLE: Idle = {
+    "disable_any_whitespace": None,
+    "disable_fallback": None,
+    "disable_additional_properties": (False,),
+    "whitespace_pattern": (),
+    "structural_tag": (),
+}
+
+
+class StructuredOutputs(Part):
+    json_: Schema | None = Field(None, alias="json")
+    json_object: Annotated[StrictBool, AfterValidator(lambda on: on or None)] | None = None
+    choice: Choices | None = None
+    regex: Pattern | None = None
+    grammar: Pattern | None = None
+
+    @model_validator(mode="before")
+    @classmethod
+    def _leave_out_idle_fields(cls, fields: object) -> object:
+        return without_idle(fields, _IDLE)
+
+    @model_validator(mode="after")
+    def _has_one(self) -> Self:
+        if sum(value is not None for _, value in self) != 1:
+            raise ValueError("needs exactly one of json, json_object, choice, regex and grammar")
+        return self
+
+    def structure(self) -> Structure | None:
+        if self.json_object:
+            return Structure.of("json", _ANY_OBJECT)
+        given = (Structure.of(name.rstrip("_"), value) for name, value in self if value is not None)
+        return next(given, None)

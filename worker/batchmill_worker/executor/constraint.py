@@ -1,0 +1,165 @@
+"""Hold an answer to a JSON schema, a choice, a regular expression or a grammar, with llguidance."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Collection
+from dataclasses import dataclass
+from functools import cached_property, lru_cache
+
+import numpy as np
+from llguidance import (
+    LLMatcher,
+    LLParserLimits,
+    LLTokenizer,
+    TokenizerWrapper,
+    grammar_from,
+    regex_to_lark,
+)
+
+from batchmill.request import Structure
+from batchmill_worker.executor.backend import Logits
+from batchmill_worker.executor.errors import JobError
+
+_COMPILED = 256
+# A schema that requires itself forces text for ever.
+_MAX_FORCED_BYTES = 2**16
+_LIMITS = LLParserLimits(verbose_errors=False)
+
+
+@dataclass(frozen=True, slots=True)
+class _Alphabet:
+    """A vocabulary as `TokenizerWrapper` reads it."""
+
+    tokens: list[bytes]
+    special_token_ids: list[int]
+    eos_token_id: int
+    tokenize: Callable[[bytes], list[int]]
+    bos_token_id: None = None
+
+    def __call__(self, text: bytes) -> list[int]:
+        return self.tokenize(text)
+
+
+class Grammars:
+    """Compiles each distinct structure once, also one that is invalid."""
+
+    def __init__(
+        self,
+        pieces: list[bytes],
+        end_tokens: list[int],
+        reserved: Collection[int],
+        tokenize: Callable[[bytes], list[int]],
+    ) -> None:
+        """`reserved` tokens are never part of an answer. `tokenize` continues a text."""
+        self._pieces = pieces
+        self._end_tokens = end_tokens
+        self._reserved = {*reserved, *end_tokens}
+        self._tokenize = tokenize
+        self._compile = lru_cache(_COMPILED)(self._compile_anew)
+
+    def compile(self, structure: Structure) -> Grammar:
+        if isinstance(compiled := self._compile(structure), str):
+            what = "schema" if structure.kind == "json" else structure.kind
+            raise JobError("invalid_structure", f"the {what} cannot be used: {compiled}")
+        return compiled
+
+    @cached_property
+    def _tokenizer(self) -> LLTokenizer:
+        special = self._reserved | {token for token, piece in enumerate(self._pieces) if not piece}
+        tokens = [b"<%d>" % t if t in special else piece for t, piece in enumerate(self._pieces)]
+        alphabet = _Alphabet(tokens, sorted(special), self._end_tokens[0], self._tokenize)
+        return LLTokenizer(TokenizerWrapper(alphabet), eos_token=self._end_tokens)
+
+    def _compile_anew(self, structure: Structure) -> Grammar | str:
+        if not self._end_tokens:
+            return "the model has no end token"
+        try:
+            start = LLMatcher(self._tokenizer, _source(structure), log_level=0, limits=_LIMITS)
+        except (ValueError, RecursionError) as error:
+            return f"{error!s:.300}"
+        trial = start.deep_copy()
+        if len(trial.compute_ff_bytes()) > _MAX_FORCED_BYTES:
+            return f"it forces over {_MAX_FORCED_BYTES:,} bytes of text; does it require itself?"
+        trial.compute_bitmask()
+        return _fault(trial) if trial.is_error() else Grammar(start, self._tokenizer)
+
+
+def _source(structure: Structure) -> str:
+    kind, source = structure
+    if kind == "json":
+        # Fixed white space cannot eat the budget, and lets a grammar force whole keys.
+        return LLMatcher.grammar_from_json_schema(
+            source,
+            overrides={
+                "item_separator": ", ",
+                "key_separator": ": ",
+                "whitespace_flexible": False,
+                "whitespace_pattern": None,
+                "lenient": False,
+                "coerce_one_of": False,
+            },
+        )
+    if kind == "regex":
+        return LLMatcher.grammar_from_lark(f"start: /{regex_to_lark(source, 'd')}/")
+    return grammar_from("choice" if kind == "choice" else "grammar", source)
+
+
+def _fault(matcher: LLMatcher) -> str:
+    message = " ".join(matcher.get_error().removesuffix("<non-verbose/>").split())[:300]
+    return "no text matches it" if message.startswith("NoExtension") else message
+
+
+@dataclass(frozen=True, slots=True)
+class Grammar:
+    start: LLMatcher
+    tokenizer: LLTokenizer
+
+    def accepts(self, text: str) -> bool:
+        matcher = self.start.deep_copy()
+        return matcher.consume_tokens(self.tokenizer.tokenize_str(text)) and matcher.is_accepting()
+
+
+class Constraint:
+    """One answer's place in its grammar."""
+
+    def __init__(self, grammar: Grammar) -> None:
+        self.grammar = grammar
+        self._matcher = grammar.start.deep_copy()
+
+    @property
+    def is_complete(self) -> bool:
+        """Nothing but the end may follow."""
+        return self._matcher.is_stopped()
+
+    def allows(self, token: int) -> bool:
+        return self._matcher.validate_tokens([token]) == 1
+
+    def advance(self, token: int) -> None:
+        self._matcher.consume_token(token)
+        self._check()
+
+    def forced(self) -> list[int]:
+        """The tokens that must come next. The mask would allow just these, one by one."""
+        tokens = [] if self.is_complete else self._matcher.compute_ff_tokens()
+        self._check()
+        return tokens
+
+    def restrict(self, logits: Logits, also: Collection[int] = ()) -> None:
+        packed = np.frombuffer(self._matcher.compute_bitmask(), np.uint8)
+        self._check()
+        allowed = np.unpackbits(packed, count=logits.size, bitorder="little").view(bool)
+        allowed[list(also)] = True
+        if np.count_nonzero(allowed) > logits.size // 2:
+            logits[np.flatnonzero(~allowed)] = -np.inf
+        else:
+            keep_only(logits, np.flatnonzero(allowed))
+
+    def _check(self) -> None:
+        if self._matcher.is_error():
+            raise JobError("invalid_structure", f"the reply cannot go on: {_fault(self._matcher)}")
+
+
+def keep_only(logits: Logits, tokens: np.ndarray | list[int]) -> None:
+    kept = logits[tokens]
+    logits.fill(-np.inf)
+    logits[tokens] = kept

@@ -1,0 +1,205 @@
+"""One choice of a job: which token comes next, and when it ends."""
+
+from __future__ import annotations
+
+from array import array
+from collections.abc import Collection
+from dataclasses import dataclass
+
+import numpy as np
+
+from batchmill.attempt import OUT_OF_ROOM, Reply
+from batchmill.result import FinishReason, StopCause
+from batchmill_worker.executor.backend import Logits
+from batchmill_worker.executor.constraint import Constraint, keep_only
+from batchmill_worker.executor.penalties import Penalties
+from batchmill_worker.executor.reasoning import Splitter
+from batchmill_worker.executor.repetition import RepetitionGuard
+from batchmill_worker.executor.sampling import Sampler
+from batchmill_worker.executor.scores import score
+from batchmill_worker.executor.transcript import Transcript
+
+
+@dataclass(frozen=True, slots=True)
+class Rules:
+    """What all choices of a job have in common."""
+
+    pieces: list[bytes]
+    """The bytes of each token of the vocabulary."""
+    room: int
+    """What the context leaves after the prompt."""
+    max_tokens: int | None = None
+    min_tokens: int = 0
+    end_tokens: Collection[int] = ()
+    stops: Collection[str] = ()
+    end_strings: Collection[str] = ()
+    """Turn markers that the vocabulary spells in ordinary tokens."""
+    top_logprobs: int | None = None
+    echo: str = ""
+    guard: bool = False
+
+
+class Generation:
+    def __init__(
+        self,
+        index: int,
+        rules: Rules,
+        sampler: Sampler,
+        penalties: Penalties | None = None,
+        constraint: Constraint | None = None,
+        splitter: Splitter | None = None,
+    ) -> None:
+        self.index = index
+        self.rules = rules
+        self.sampler = sampler
+        self._penalties = penalties
+        self._constraint = constraint
+        self._guard = RepetitionGuard() if rules.guard else None
+        self._looping = False
+        stops = [*rules.end_strings, *rules.stops]
+        self.transcript = Transcript(rules.pieces, stops, splitter, rules.echo)
+        self.tokens = array("i")
+        self.scores = bytearray()
+        self.stop_cause: StopCause | None = None
+        self._finish_reason: FinishReason | None = None
+        self._held_back = 0
+        self.saved_tokens = self._saved_scores = 0
+
+    def resume(self, saved: Reply) -> None:
+        """Go on from checkpoints. All of them are kept, even past this executor's context."""
+        for token in np.frombuffer(saved.token_ids, "<i4").tolist():
+            self._take(token)
+        self.scores += saved.scores
+        if saved.stop_cause:
+            self._end(saved.stop_cause)
+        self.stretch()
+
+    def start(self) -> None:
+        """Go as far as is possible without the model."""
+        if not self.stop_cause:
+            self._check_limits()
+            self._take_forced()
+
+    def advance(self, logits: Logits) -> None:
+        """Add the next token, and those that it forces. Overwrites `logits`."""
+        if (top := self.rules.top_logprobs) is None:
+            token = self._choose(logits)
+        else:
+            token = self._choose(logits.copy())
+            self.scores += score(logits, token, top)
+        self._take(token)
+        self._check_limits()
+        if self._constraint:
+            self._take_forced()
+
+    def stretch(self) -> Reply:
+        """What is new since the last one."""
+        stretch = self._reply(*self.transcript.stretch(), self.saved_tokens, self._saved_scores)
+        self.saved_tokens, self._saved_scores = len(self.tokens), len(self.scores)
+        return stretch
+
+    def reply(self) -> Reply:
+        return self._reply(*self.transcript.whole(), 0, 0)
+
+    def _reply(self, text: str, reasoning: str | None, tokens: int, scores: int) -> Reply:
+        splitter = self.transcript.splitter
+        return Reply(
+            text=text,
+            token_ids=np.asarray(self.tokens[tokens:], "<i4").tobytes(),
+            finish_reason=self._finish_reason,
+            stop_cause=self.stop_cause,
+            index=self.index,
+            reasoning=reasoning,
+            reasoning_tokens=splitter.tokens if splitter else 0,
+            held_back=self._held_back,
+            scores=bytes(self.scores[scores:]),
+        )
+
+    def _choose(self, logits: Logits) -> int:
+        position = len(self.tokens)
+        self.sampler.bias(logits)
+        if self._penalties:
+            self._penalties.apply(logits)
+        if position < self.rules.min_tokens:
+            logits[list(self.rules.end_tokens)] = -np.inf
+        if constraint := self._constraint:
+            self._restrict(constraint, logits)
+            if constraint.is_complete and self.transcript.in_answer:
+                return constraint.grammar.tokenizer.eos_token
+        return self.sampler.sample(logits, position)
+
+    def _restrict(self, constraint: Constraint, logits: Logits) -> None:
+        splitter = self.transcript.splitter
+        if splitter is None or splitter.phase == "answer":
+            constraint.restrict(logits)
+        elif splitter.phase == "thinking":
+            logits[list(self.rules.end_tokens)] = -np.inf
+        elif splitter.may_answer:
+            constraint.restrict(logits, also=splitter.next_tokens())
+        else:
+            keep_only(logits, splitter.next_tokens())
+
+    def _take_forced(self) -> None:
+        """A forced token needs no logits, unless its logprob is wanted."""
+        constraint = self._constraint
+        if not constraint or self.rules.top_logprobs is not None or not self.transcript.in_answer:
+            return
+        while not self.stop_cause:
+            end = [constraint.grammar.tokenizer.eos_token]
+            if not (forced := end if constraint.is_complete else constraint.forced()):
+                return
+            for token in forced:
+                if not self.stop_cause:
+                    self._take(token)
+                    self._check_limits()
+
+    def _take(self, token: int) -> None:
+        self.tokens.append(token)
+        transcript = self.transcript
+        if token in self.rules.end_tokens:
+            if splitter := transcript.splitter:
+                splitter.count_end_token()
+            return
+        if constraint := self._constraint:
+            splitter = transcript.splitter
+            if splitter and splitter.may_answer and constraint.allows(token):
+                splitter.phase = "answer"
+            if transcript.in_answer:
+                constraint.advance(token)
+        transcript.push(token, may_stop=len(self.tokens) > self.rules.min_tokens)
+        if self._penalties:
+            self._penalties.note(token)
+        if self._guard:
+            self._looping = self._guard.is_looping(self.tokens)
+
+    def _check_limits(self) -> None:
+        rules, count = self.rules, len(self.tokens)
+        if count and self.tokens[-1] in rules.end_tokens:
+            self._end("end_token")
+        elif self.transcript.stopped_by is not None:
+            self._end("stop_string")
+        elif self._looping:
+            self._end("repetition")
+        elif rules.max_tokens is not None and count >= rules.max_tokens:
+            self._end("max_tokens")
+        elif count >= rules.room:
+            self._end("context")
+
+    def _end(self, cause: StopCause) -> None:
+        """A stop string that the last token completes, or lets stand, beats any other cause."""
+        flushed = self.transcript.flush()
+        if (stop := self.transcript.stopped_by) is not None:
+            cause = "end_token" if stop in self.rules.end_strings else "stop_string"
+        self.stop_cause = cause
+        self._held_back = flushed if cause in OUT_OF_ROOM else 0
+        is_whole = cause in ("end_token", "stop_string") and self._fits_its_grammar()
+        self._finish_reason = "stop" if is_whole else "length"
+
+    def _fits_its_grammar(self) -> bool:
+        """The user's own stop string or token may have cut the answer short."""
+        if (constraint := self._constraint) is None:
+            return True
+        ends = constraint.grammar.tokenizer.eos_tokens
+        if self.transcript.stopped_by is None and self.tokens[-1] in ends:
+            return True
+        return constraint.grammar.accepts(self.transcript.text()[len(self.rules.echo) :])

@@ -1,0 +1,62 @@
+"""One job in the executor: its prompt, its choices, and what it reports."""
+
+from __future__ import annotations
+
+from array import array
+from collections.abc import Callable
+from dataclasses import dataclass, replace
+
+from batchmill.attempt import AttemptKey, Checkpoint, Outcome, Reply
+from batchmill.result import Failure
+from batchmill_worker.executor.generation import Generation
+from batchmill_worker.executor.scores import PromptScores
+
+
+@dataclass(slots=True, eq=False)
+class Job:
+    key: AttemptKey
+    prompt: array[int]
+    generations: list[Generation]
+    priority: int = 0
+    cached_tokens: int | None = None
+    """The part of the prompt that was found in the cache at the first admission."""
+    scores: PromptScores | None = None
+    logprobs: Callable[[Job, Generation], str] | None = None
+    """Writes a finished choice's logprobs as JSON."""
+
+    @property
+    def is_scoring(self) -> bool:
+        return self.scores is not None and not self.scores.is_complete
+
+    @property
+    def is_done(self) -> bool:
+        # The last choices are the last to start.
+        return all(g.stop_cause for g in reversed(self.generations)) and not self.is_scoring
+
+    def checkpoints(self) -> list[Checkpoint]:
+        """What is new since the last ones."""
+        return [
+            Checkpoint(
+                *self.key,
+                token_start=generation.saved_tokens,
+                text_start=generation.transcript.saved_characters,
+                stretch=generation.stretch(),
+                prompt_tokens=len(self.prompt),
+                cached_tokens=self.cached_tokens,
+            )
+            # Until it is admitted, it has only forced tokens, which are free and prove nothing.
+            for generation in self.generations
+            if self.cached_tokens is not None and len(generation.tokens) > generation.saved_tokens
+        ]
+
+    def outcome(self, error: Failure | None = None) -> Outcome:
+        """A job that failed on the way keeps its text and usage, with no finish reason."""
+        if error:
+            replies = [g.reply() for g in self.generations if g.tokens or not g.index]
+        else:
+            replies = [self._with_logprobs(generation) for generation in self.generations]
+        return Outcome(*self.key, tuple(replies), len(self.prompt), self.cached_tokens or 0, error)
+
+    def _with_logprobs(self, generation: Generation) -> Reply:
+        reply = generation.reply()
+        return replace(reply, logprobs=self.logprobs(self, generation)) if self.logprobs else reply

@@ -1,0 +1,197 @@
+"""Part a reply into its thinking and its answer, token by token.
+
+Tags may be special tokens, ordinary text, or both. So all is matched as strings of *letters*: one
+for each byte of ordinary text, and one for each special token that a tag holds.
+"""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Mapping
+from functools import cached_property
+from typing import Literal
+
+from batchmill_worker.executor.markers import any_of
+from batchmill_worker.executor.text import TextStream
+from batchmill_worker.executor.thinking import ThinkingFormat
+
+Phase = Literal["undecided", "thinking", "bridge", "answer"]
+
+_BLANK = " \t\r\n"
+_FIRST_SPECIAL = 256
+# What has not become a tag after this many letters is text.
+_LONGEST_HEADER = 256
+
+
+class Tags:
+    """One model's `ThinkingFormat`, in letters."""
+
+    def __init__(self, form: ThinkingFormat, specials: Mapping[str, int], pieces: list[bytes]):
+        parts = (form.opening, form.closing, form.bridge, form.direct)
+        used = [text for text in specials if text.strip() and any(text in part for part in parts)]
+        self.special = {specials[text]: chr(code) for code, text in enumerate(used, _FIRST_SPECIAL)}
+        self._pieces = pieces
+        self._visible = {ord(c): pieces[t].decode("latin-1") for t, c in self.special.items()}
+        self.opening, self.closing, self.bridge, self.direct = (
+            "".join(
+                self.special[specials[text]] if index % 2 else text.encode().decode("latin-1")
+                for index, text in enumerate(re.split(f"({any_of(used)})", part))
+            )
+            for part in parts
+        )
+        lead = self.direct.removesuffix(self.direct.lstrip(_BLANK))
+        self.starts = (lead + self.opening, self.direct)
+        """The tags that a reply may begin with."""
+
+    def letters(self, token: int) -> str:
+        return self.special.get(token) or self._pieces[token].decode("latin-1")
+
+    def bytes_of(self, letters: str) -> bytes:
+        return letters.translate(self._visible).encode("latin-1")
+
+    def tokens_starting(self, letters: str) -> list[int]:
+        return [token for token, own in self._tokens_in_tags.items() if letters.startswith(own)]
+
+    @cached_property
+    def _tokens_in_tags(self) -> dict[int, str]:
+        tags = (*self.starts, self.bridge)
+        every = enumerate(map(self.letters, range(len(self._pieces))))
+        return {token: own for token, own in every if own and any(own in tag for tag in tags)}
+
+
+class Splitter:
+    """Keeps the thinking, without the white space around it, and passes on the answer.
+
+    With `strict`, the caller allows only `next_tokens`, and the answer starts at a token's start.
+    """
+
+    def __init__(self, tags: Tags, phase: Phase, *, strict: bool = False) -> None:
+        self._tags = tags
+        self._strict = strict
+        self.phase = phase
+        self.has_thought = phase == "thinking"
+        self.tokens = 0
+        """Those of the reply up to the end of the closing tag."""
+        self._seen = 0
+        self._held = ""
+        self._header = ""
+        """What is still expected between the thinking and the answer."""
+        self._stream = TextStream()
+        self._thought: list[str] = []
+        self._blanks: list[str] | None = None
+        """White space that may prove to be the thinking's end; `None` before its first word."""
+
+    @property
+    def may_answer(self) -> bool:
+        """Whether the next token could be the first of the answer, with no tag before it."""
+        return self.phase == "undecided" and not self._held and not self._tags.direct
+
+    def next_tokens(self) -> list[int]:
+        """Those that carry on a tag, in the `undecided` and `bridge` phases."""
+        tags, held = self._tags, self._held
+        wanted = tags.starts if self.phase == "undecided" else (self._header,)
+        rests = [tag.removeprefix(held) for tag in wanted if tag.startswith(held)]
+        return [token for rest in rests for token in tags.tokens_starting(rest)]
+
+    def push(self, token: int) -> bytes:
+        """The bytes of the answer that this releases. Push no more once the phase is `answer`."""
+        self._held += self._tags.letters(token)
+        self._seen += 1
+        if self.phase == "undecided":
+            self._open()
+        if self.phase == "thinking":
+            self._think()
+        if self.phase == "bridge":
+            self._cross()
+        return self._tags.bytes_of(self._held) if self.phase == "answer" else b""
+
+    def flush(self) -> bytes:
+        """At the reply's end. What began like a tag in ordinary text is text after all."""
+        if self.phase == "thinking":
+            self._keep(self._stream.push(self._tags.bytes_of(self._held)) + self._stream.flush())
+        is_text = self.phase == "undecided" and not self._strict
+        return self._tags.bytes_of(self._held) if is_text and not _has_special(self._held) else b""
+
+    def count_end_token(self) -> None:
+        self.tokens += self.phase == "thinking"
+
+    def unread(self) -> int:
+        return sum(map(len, self._thought))
+
+    def take_thought(self) -> str | None:
+        """What has been released since the last call; `None` if the model has not thought."""
+        thought, self._thought = "".join(self._thought), []
+        return thought if self.has_thought else None
+
+    def _open(self) -> None:
+        tags, body = self._tags, self._held.lstrip(_BLANK)
+        if body.startswith(tags.opening):
+            self._begin_thinking(body.removeprefix(tags.opening))
+            return
+        length = _header_length(body, tags.direct.strip(_BLANK))
+        if length is None or (tags.opening.startswith(body) and len(self._held) < _LONGEST_HEADER):
+            return
+        if length:
+            self.phase, self._header, self._held = "bridge", tags.direct, body
+        else:
+            self.phase = "answer"
+
+    def _begin_thinking(self, rest: str) -> None:
+        self.phase, self._held, self.has_thought = "thinking", rest, True
+
+    def _think(self) -> None:
+        closing, self.tokens = self._tags.closing, self._seen
+        thought, closed, self._held = self._held.partition(closing)
+        if closed:
+            self.phase, self._header = "bridge", self._tags.bridge
+        else:
+            starts = range(max(0, len(thought) - len(closing)), len(thought) + 1)
+            cut = next(start for start in starts if closing.startswith(thought[start:]))
+            thought, self._held = thought[:cut], thought[cut:]
+        self._keep(self._stream.push(self._tags.bytes_of(thought)))
+        if closed:
+            self._keep(self._stream.flush())
+
+    def _keep(self, text: str) -> None:
+        if self._blanks is None:
+            if not (text := text.lstrip(_BLANK)):
+                return
+            self._blanks = []
+        if words := text.rstrip(_BLANK):
+            self._thought += [*self._blanks, words]
+            self._blanks = []
+        self._blanks.append(text[len(words) :])
+
+    def _cross(self) -> None:
+        if self._strict:
+            if self._header == self._held or not self._header.startswith(self._held):
+                self.phase, self._held = "answer", ""
+            return
+        body = self._held.lstrip(_BLANK)
+        if (length := _header_length(body, self._header.strip(_BLANK))) is None:
+            self._held = body
+        elif body[:length].endswith(self._tags.opening):
+            self._begin_thinking(body[length:])
+        else:
+            self._held, self._header = body[length:].lstrip(_BLANK), ""
+            self.phase = "answer" if self._held else "bridge"
+
+
+def _has_special(letters: str) -> bool:
+    return any(ord(letter) >= _FIRST_SPECIAL for letter in letters)
+
+
+def _header_length(body: str, header: str) -> int | None:
+    """How much of `body` is `header`; `None` while that is open.
+
+    Between the special tokens at its two ends a model may vary it, as gpt-oss does before JSON.
+    """
+    if body.startswith(header):
+        return len(header)
+    if len(body) >= _LONGEST_HEADER or not body:
+        return 0 if body else None
+    if header.startswith(body):
+        return None
+    if body[0] == header[0] and _has_special(header[0]) and _has_special(header[-1]):
+        return body.find(header[-1], 1) + 1 or None
+    return 0

@@ -1,0 +1,65 @@
+"""The model's own logprobs, before bias, penalties, temperature and constraints.
+
+Each token has one record of fixed size, so they are checkpointed by appending bytes.
+"""
+
+from __future__ import annotations
+
+import math
+from array import array
+from functools import cache
+
+import numpy as np
+
+from batchmill_worker.executor.backend import Logits
+from batchmill_worker.executor.cache import common_length
+from batchmill_worker.executor.sampling import check_finite, top_tokens
+
+# OpenAI's stand-in for "never". JSON has no infinity.
+_FLOOR = -9999.0
+
+
+@cache
+def record_type(top: int) -> np.dtype[np.void]:
+    return np.dtype([("logprob", "<f4"), ("tokens", "<i4", (top,)), ("logprobs", "<f4", (top,))])
+
+
+def score(logits: Logits, token: int, top: int) -> bytes:
+    highest = check_finite(float(logits.max()))
+    total = highest + math.log(np.exp(logits - highest).sum(dtype=np.float64))
+    tokens = top_tokens(logits, top) if top else np.empty(0, np.intp)
+    tokens = tokens[np.argsort(-logits[tokens], kind="stable")]
+    logprobs = np.maximum(logits[[token, *tokens]].astype(np.float64) - total, _FLOOR)
+    return np.array((logprobs[0], tokens, logprobs[1:]), record_type(top)).tobytes()
+
+
+class PromptScores:
+    """A record for each token of a prompt but the first, which nothing predicts."""
+
+    def __init__(self, prompt: array[int], top: int) -> None:
+        self._prompt = prompt
+        self._top = top
+        self._size = record_type(top).itemsize
+        self.records = bytearray()
+
+    @property
+    def count(self) -> int:
+        """Also the position whose logits are needed next."""
+        return len(self.records) // self._size
+
+    @property
+    def is_complete(self) -> bool:
+        return self.count == len(self._prompt) - 1
+
+    def note(self, start: int, rows: Logits) -> None:
+        """`rows` are the logits of the positions from `start` on."""
+        for position in range(self.count, min(start + len(rows), len(self._prompt) - 1)):
+            self.records += score(rows[position - start], self._prompt[position + 1], self._top)
+
+    def adopt(self, other: PromptScores) -> None:
+        """Take what is known of a shared prefix, so that its cells can be shared too."""
+        if other._top == self._top:
+            limit = min(other.count + 1, len(self._prompt))
+            shared = common_length(self._prompt, other._prompt, limit) - 1
+            if shared > self.count:
+                self.records = other.records[: shared * self._size]
