@@ -1,100 +1,137 @@
-"""`batchmill run` beside a plain `llama_cpp.Llama` loop, on the same model, files and threads."""
+"""batchmill beside llama-server and a plain `Llama` loop, on the same model, files and threads."""
 
 import argparse
-import sqlite3
+import json
+import os
+import shlex
 import statistics
-import subprocess
 import sys
 import tempfile
-import time
-from contextlib import closing
+from collections.abc import Callable
+from dataclasses import replace
+from functools import partial
 from pathlib import Path
-from typing import NamedTuple
 
-from llama_cpp import Llama
-
-from batchmill.formats.batch_input import InputFile
+from batchmill import Request
+from batchmill.request import budget_of
+from batchmill_worker.executor import llama
 from batchmill_worker.executor.machine import usable_cores
 from batchmill_worker.models import resolve_model
-from benchmarks import workloads
+from benchmarks import chart, engines, limits, workloads
+from benchmarks.engines import Run
+from benchmarks.server import Server
+
+OURS, PEER, LOOP = "batchmill", "llama-server", "Llama loop"
+# A slot of llama-server needs a size, also for a request with no budget.
+_UNBOUNDED_REPLY = 4096
+_HEADER = (
+    f"{'':<14}{'seconds':>8}{'(least, most)':>17}{'jobs':>6}{'prompt':>9}{'prefilled':>11}"
+    f"{'completion':>12}{'tokens/s':>10}"
+)
 
 
-class Run(NamedTuple):
-    """From the first request to the last result, with the model already loaded."""
-
-    seconds: float
-    prompt_tokens: int
-    completion_tokens: int
-
-
-def run_batchmill(model: Path, file: Path) -> Run:
-    with tempfile.TemporaryDirectory() as folder:
-        database = Path(folder, "bench.db")
-        command = ["run", file, "--model", model, "--database-url", f"sqlite:///{database}"]
-        done = subprocess.run([sys.executable, "-m", "batchmill", *command], capture_output=True)
-        if done.returncode:
-            sys.exit(done.stderr.decode())
-        with closing(sqlite3.connect(database)) as connection:
-            row = connection.execute(
-                "SELECT (julianday(max(finished_at)) - julianday(min(created_at))) * 86400,"
-                " sum(prompt_tokens), sum(completion_tokens) FROM results"
-            ).fetchone()
-    return Run(*row)
+def parse_arguments() -> argparse.Namespace:
+    parser = argparse.ArgumentParser(description=__doc__)
+    add = parser.add_argument
+    add("files", nargs="*", help=f"batch files, or any of: {', '.join(workloads.SHAPES)}")
+    add("--model", default="HuggingFaceTB/SmolLM2-135M-Instruct")
+    add("--server", type=Path, default=os.environ.get("LLAMA_SERVER"), help="[LLAMA_SERVER]")
+    add("--tuned", type=Path, help="a JSON file that keeps the server's best flags for each file")
+    add("--repeat", type=int, default=3, help="report the median of this many runs")
+    add("--loop-seconds", type=float, default=20, help="time the loop for this long; 0 skips it")
+    add("--workers", type=int, nargs="+", default=[], help="also through this many workers")
+    add("--options", type=shlex.split, default=[], help="for batchmill, as --options='--a 1'")
+    add("--chart", type=Path, help="draw an SVG chart here")
+    arguments = parser.parse_args()
+    if arguments.server and not arguments.server.is_file():
+        parser.error(f"{arguments.server} is not a file; docs/performance.md says how to build it")
+    return arguments
 
 
-def run_loop(model: Path, file: Path) -> Run:
-    requests = []
-    InputFile(file, model="any").read(lambda request, _: requests.append(request))
-    threads = usable_cores()
-    settings = {"n_threads": threads, "n_threads_batch": threads, "flash_attn": True}
-    with closing(Llama(str(model), n_ctx=0, n_gpu_layers=-1, verbose=False, **settings)) as llama:
-        prompt_tokens = completion_tokens = 0
-        start = time.perf_counter()
-        for request in requests:
-            fields = {"temperature": 1, "top_p": 1, "top_k": 0, "min_p": 0, "max_tokens": None}
-            fields |= request.model_dump(
-                exclude_none=True, exclude={"custom_id", "metadata", "ignore_eos"}
-            )
-            if request.ignore_eos:
-                fields["logit_bias"] = {**fields.get("logit_bias", {}), llama.token_eos(): -100}
-            create = llama.create_chat_completion if request.messages else llama.create_completion
-            reply = create(**fields)
-            prompt_tokens += reply["usage"]["prompt_tokens"]
-            # `Llama` does not count the end token.
-            ended = reply["choices"][0]["finish_reason"] == "stop" and not request.stop
-            completion_tokens += reply["usage"]["completion_tokens"] + ended
-        return Run(time.perf_counter() - start, prompt_tokens, completion_tokens)
+def best_server(server: Server, requests: list[Request], name: str, kept: Path | None) -> Server:
+    known = json.loads(kept.read_text()) if kept and kept.exists() else {}
+    if name not in known:
+        print(f"finding llama-server's best flags for {name}", file=sys.stderr)
+        best = server.tuned(requests)
+        known[name] = [best.slots, *best.flags]
+        if kept:
+            kept.write_text(json.dumps(known))
+    return replace(server, slots=known[name][0], flags=tuple(known[name][1:]))
 
 
-def compare(model: Path, file: Path, repeat: int) -> None:
-    runs: dict[str, list[Run]] = {"Llama loop": [], "batchmill": []}
-    for _ in range(repeat):
-        runs["Llama loop"].append(run_loop(model, file))
-        runs["batchmill"].append(run_batchmill(model, file))
-    baseline = None
-    for name, its_runs in runs.items():
-        run = statistics.median_low(its_runs)
-        rate = run.completion_tokens / run.seconds
-        baseline = baseline or rate
-        print(
-            f"{file.stem:<12}{name:<12}{run.seconds:>8.1f}{run.prompt_tokens:>9,}"
-            f"{run.completion_tokens:>12,}{rate:>10.1f}{rate / baseline:>9.2f}x",
-            flush=True,
-        )
+def measure(model: Path, file: Path, arguments: argparse.Namespace) -> dict[str, Run]:
+    """Prints the runs, and returns each engine's median."""
+    requests = engines.read_requests(file)
+    prompts = limits.tokenize(model, requests)
+    tree = limits.prefix_tree(prompts)
+    title = f"{file.stem}: a prefix tree of {tree:,} tokens"
+    runners: dict[str, Callable[[], Run | None]] = {
+        OURS: partial(engines.run_batchmill, model, file, arguments.options)
+    }
+    if arguments.server:
+        budgets = (budget_of(request) or _UNBOUNDED_REPLY for request in requests)
+        context = max(len(p) + budget for p, budget in zip(prompts, budgets, strict=True))
+        server = Server(arguments.server, model, -(-(context + 8) // 256) * 256)
+        server = best_server(server, requests, file.stem, arguments.tuned)
+        runners[PEER], title = partial(server.run, requests), f"{title}; {PEER} {server}"
+    if arguments.loop_seconds:
+        runners[LOOP] = partial(engines.run_loop, model, file, arguments.loop_seconds)
+    for count in arguments.workers:
+        name = f"{count} worker" + "s" * (count > 1)
+        runners[name] = partial(engines.run_workers, model, file, count, arguments.options)
+    runs: dict[str, list[Run]] = {name: [] for name in runners}
+    for _ in range(arguments.repeat):
+        for name, runner in runners.items():
+            runs[name].append(runner() or sys.exit(f"{name} failed on {file}"))
+    print(f"\n{title}\n{_HEADER}")
+    medians = {name: report(name, its_runs) for name, its_runs in runs.items()}
+    if arguments.server and (bench := arguments.server.with_name("llama-batched-bench")).exists():
+        seconds = limits.batched_bench(bench, model, medians[OURS], tree)
+        print(f"{'batched-bench':<14}{seconds:>8.1f}")
+    return medians
+
+
+def report(name: str, runs: list[Run]) -> Run:
+    run = sorted(runs, key=lambda run: run.rate)[len(runs) // 2]
+    spread = f"({min(runs).seconds:.1f}, {max(runs).seconds:.1f})"
+    prefilled = "" if run.prefilled_tokens is None else f"{run.prefilled_tokens:,}"
+    print(
+        f"{name:<14}{run.seconds:>8.1f}{spread:>17}{run.jobs:>6,}{run.prompt_tokens:>9,}"
+        f"{prefilled:>11}{run.completion_tokens:>12,}{run.rate:>10.1f}",
+        flush=True,
+    )
+    return run
+
+
+def lead(ours: Run, peer: Run) -> float:
+    """The lesser of the leads in time and in tokens a second, so reply lengths gain us nothing."""
+    if (ours.jobs, ours.prompt_tokens) != (peer.jobs, peer.prompt_tokens):
+        print("NOT THE SAME WORK: the two read different prompts")
+    if abs(more := ours.completion_tokens / peer.completion_tokens - 1) > 0.05:
+        print(f"the replies differ in length: {OURS} wrote {more:+.0%}")
+    return min(peer.seconds / ours.seconds, ours.rate / peer.rate)
 
 
 def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("files", nargs="*", type=Path, help="default: one file of each shape")
-    parser.add_argument("--model", default="HuggingFaceTB/SmolLM2-135M-Instruct")
-    parser.add_argument("--repeat", type=int, default=1, help="report the median of this many")
-    arguments = parser.parse_args()
+    arguments = parse_arguments()
     model = resolve_model(arguments.model).path
-    print(f"{'workload':<12}{'engine':<12} seconds   prompt  completion  tokens/s  speed-up")
+    if not arguments.server:
+        print(f"LLAMA_SERVER is not set, so {PEER} is left out", file=sys.stderr)
+    rates, leads = {}, []
     with tempfile.TemporaryDirectory() as folder:
-        files = arguments.files or [workloads.write(s, Path(folder)) for s in workloads.SHAPES]
-        for file in files:
-            compare(model, file, arguments.repeat)
+        for name in arguments.files or [shape.__name__ for shape in workloads.COMPARED]:
+            file = workloads.write(name, Path(folder)) if name in workloads.SHAPES else Path(name)
+            medians = measure(model, file, arguments)
+            rates[file.stem] = {engine: run.rate for engine, run in medians.items()}
+            if PEER in medians:
+                leads.append(lead(medians[OURS], medians[PEER]))
+                print(f"lead over {PEER}: {leads[-1]:.2f}x", flush=True)
+    if len(leads) > 1:
+        print(f"\ngeometric mean of the leads: {statistics.geometric_mean(leads):.2f}x")
+    if arguments.chart:
+        gpus = " + ".join(gpu.name for gpu in llama.detect_gpus())
+        title = f"Tokens generated a second, on {gpus or f'{usable_cores()} CPU cores'}"
+        arguments.chart.write_text(chart.draw(title, rates))
 
 
 if __name__ == "__main__":

@@ -8,6 +8,13 @@ NAMES = ["Ana", "Bilal", "Chen", "Dora", "Emeka", "Freya", "Goran", "Hana", "Ivo
 THINGS = ["apples", "bricks", "candles", "maps", "nails", "pencils", "ropes", "stamps", "tiles"]
 PLACES = ["market", "harbour", "school", "workshop", "fair", "library", "station"]
 JOBS = 64
+SAMPLED = {"temperature": 0.8, "top_k": 40, "top_p": 0.95}
+LABEL = {
+    "main_operation_in_the_solution": {"enum": ["adding", "subtracting", "multiplying"]},
+    "count_of_quantities_given": {"type": "integer", "minimum": 1, "maximum": 9},
+    "is_about_buying_or_selling": {"type": "boolean"},
+    "level_of_school_it_suits": {"enum": ["primary", "middle", "secondary"]},
+}
 
 
 def problem(pick: random.Random) -> tuple[str, str]:
@@ -29,40 +36,66 @@ def problem(pick: random.Random) -> tuple[str, str]:
     return question, answer
 
 
+def examples(pick: random.Random, count: int) -> str:
+    shots = ("Q: {}\nA: {}".format(*problem(pick)) for _ in range(count))
+    return "\n\n".join(["Answer in the manner of these examples.", *shots])
+
+
+def chat(user: str, system: str | None = None, **fields: object) -> dict:
+    turns = [("system", system), ("user", user)]
+    messages = [{"role": role, "content": content} for role, content in turns if content]
+    return {"messages": messages, "temperature": 0, **fields}
+
+
 def distinct(pick: random.Random) -> list[dict]:
     """Unrelated prompts."""
-    return [
-        {"messages": [{"role": "user", "content": problem(pick)[0]}], "max_tokens": 128}
-        for _ in range(JOBS)
-    ]
+    return [chat(problem(pick)[0], max_tokens=128) for _ in range(JOBS)]
 
 
 def fewshot(pick: random.Random) -> list[dict]:
     """Four long prefixes, shuffled."""
-    prefixes = [
-        "Solve the problem like these examples.\n\n"
-        + "\n\n".join("Q: {}\nA: {}".format(*problem(pick)) for _ in range(8))
-        for _ in range(4)
-    ]
+    prefixes = [examples(pick, 8) for _ in range(4)] * (JOBS // 4)
+    return [chat(problem(pick)[0], prefix, max_tokens=32) for prefix in pick.sample(prefixes, JOBS)]
+
+
+def fanout(pick: random.Random) -> list[dict]:
+    """Eight prompts under eight seeds, interleaved."""
+    prefix, questions = examples(pick, 4), [problem(pick)[0] for _ in range(JOBS // 8)]
     return [
-        {
-            "messages": [
-                {"role": "system", "content": prefix},
-                {"role": "user", "content": problem(pick)[0]},
-            ],
-            "max_tokens": 32,
-        }
-        for prefix in pick.sample(prefixes * (JOBS // 4), JOBS)
+        chat(question, prefix, max_tokens=48, seed=seed, **SAMPLED)
+        for seed in range(8)
+        for question in questions
     ]
 
 
-SHAPES = {"distinct": distinct, "fewshot": fewshot}
+def long(pick: random.Random) -> list[dict]:
+    """Eight replies of 1,024 tokens."""
+    fields = {"max_tokens": 1024, "ignore_eos": True, **SAMPLED}
+    return [chat(f"Tell this as a saga: {problem(pick)[0]}", seed=n, **fields) for n in range(8)]
+
+
+def labels(pick: random.Random) -> list[dict]:
+    """One JSON schema."""
+    schema = {"type": "object", "properties": LABEL, "required": [*LABEL]}
+    named = {"name": "label", "schema": {**schema, "additionalProperties": False}}
+    fields = {"max_tokens": 128, "response_format": {"type": "json_schema", "json_schema": named}}
+    return [chat(f"Label this in JSON.\n\n{problem(pick)[0]}", **fields) for _ in range(JOBS)]
+
+
+def editing(pick: random.Random) -> list[dict]:
+    """Two texts to write out again with a change."""
+    texts = ("\n\n".join(" ".join(problem(pick)) for _ in range(3)) for _ in range(2))
+    task = "Copy this text word for word, but correct any misspelt word.\n\n"
+    return [chat(task + text.replace("boxes", "boxs", 1), max_tokens=384) for text in texts]
+
+
+COMPARED = (distinct, fewshot, fanout, long, labels)
+SHAPES = {shape.__name__: shape for shape in (*COMPARED, editing)}
 
 
 def write(shape: str, folder: Path) -> Path:
     path = folder / f"{shape}.jsonl"
     with path.open("w") as file:
         for body in SHAPES[shape](random.Random(0)):
-            line = {"url": "/v1/chat/completions", "body": {**body, "temperature": 0}}
-            print(json.dumps(line), file=file)
+            print(json.dumps({"url": "/v1/chat/completions", "body": body}), file=file)
     return path

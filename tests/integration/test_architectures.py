@@ -4,7 +4,7 @@ import random
 
 import pytest
 
-from batchmill_worker.executor import llama
+from batchmill_worker.executor import drafts, llama
 from tests.support.architectures import WINDOW, WRITERS
 from tests.support.executors import Executor, assert_greedy, assignment, in_legs, token_ids
 from tests.support.tiny_models import END_OF_TEXT, EOS, TURN
@@ -103,3 +103,15 @@ def test_a_job_that_is_withdrawn_goes_on_unchanged_from_its_checkpoints(model, p
     assert len(checkpoints) >= 3
     assert len(token_ids(outcome.replies[0])) == 30
     assert_greedy(model, STEM, outcome.replies[0], ENDS)
+
+
+def test_wrong_drafts_leave_no_trace(model, monkeypatch, steps):
+    """Every draft is made, from any match, so most are wrong."""
+    monkeypatch.setattr(drafts, "_DOUBT", 0.3)
+    executor = Executor(model, parallel=2, context=256, kv_cache=512)
+    steps.clear()
+    jobs = [(STEM + letters(n, 3) + STEM[3:20], 4 * WINDOW) for n in range(2)]
+    outcomes = run_and_check(executor, model, jobs)
+    needed = sum(o.prompt_tokens - o.cached_tokens + 4 * WINDOW - 1 for o in outcomes)
+    computed = sum(steps) - sum(o.prompt_tokens + 4 * WINDOW for o in outcomes)
+    assert (computed > needed) == (model.stem not in ("mamba", "mamba2", "qwen35"))

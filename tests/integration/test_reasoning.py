@@ -52,7 +52,8 @@ class Speaker:
             prepared.cached_tokens = 0
             logits = np.zeros(len(self.vocab.entries), np.float32)
             logits[token] = 9
-            prepared.generations[0].advance(logits)
+            prepared.generations[0].prepare(logits)
+            prepared.generations[0].advance(int(logits.argmax()), logits)
             checkpoints += prepared.checkpoints()
             if prepared.is_done:
                 break

@@ -41,7 +41,7 @@ def test_checkpointed_text_is_always_a_prefix_of_the_final_text(tmp_path, stop):
 
 def test_a_worker_with_a_smaller_context_ends_the_job_and_keeps_all_its_text(tiny_model):
     job = assignment(max_tokens=100, ignore_eos=True, logit_bias={101: 100})
-    _, (checkpoint,) = in_legs(Executor(tiny_model), job, 60)
+    _, (checkpoint,) = in_legs(Executor(tiny_model, drafts=False), job, 60)
     job = job.after([checkpoint])
     outcome, _ = in_legs(Executor(tiny_model, context=30), job, 1)
     assert summary(outcome.replies[0]) == ("a" * 60, "length", "context", 60)

@@ -229,3 +229,26 @@ def test_a_name_belongs_to_one_batch(database):
     for unknown in ("o", "a\0b", "\ud800"):
         with pytest.raises(NotFoundError):
             progress.find_batch(database, unknown)
+
+
+def test_the_longest_budgets_are_claimed_first(database):
+    budgets = [16, 5000, 300, None, 256, 1025]
+    add_batch(database, [{"prompt": f"p{n}", "max_tokens": b} for n, b in enumerate(budgets)])
+    claimed = [json.loads(claims.claim(database, worker(), 1)[0].body) for _ in range(4)]
+    assert [body.get("max_tokens") for body in claimed] == [None, 5000, 1025, 300]
+
+
+@pytest.mark.parametrize("intro", ["", "For all of you. " * 40])
+def test_workers_that_claim_in_turn_keep_to_their_own_prefixes(database, intro):
+    add_batch(database, [f"{intro}{f'{p} text. ' * 200}{n}" for p in range(12) for n in range(20)])
+    workers = [worker(name, parallel=16, capacity=25) for name in ("a", "b")]
+    for own in workers:
+        leases.renew(database, own, set(), frozenset())
+    held, prefixes = {own.id: [] for own in workers}, set()
+    while claims.top_priority(database, workers[0]) is not None:
+        for own in workers:
+            jobs = held[own.id] = held[own.id] + claims.claim(database, own, 7)
+            prefixes |= {(own.id, job.body[: len(intro) + 100]) for job in jobs}
+            outcomes.record(database, list(map(success, jobs[:-14])))
+            del jobs[:-14]
+    assert 12 <= len(prefixes) <= 13

@@ -1,6 +1,7 @@
 """A KV cache with llama.cpp's rules and no model, for the scheduler's tests."""
 
 from array import array
+from threading import Event
 from zlib import crc32
 
 import numpy as np
@@ -17,7 +18,9 @@ END = 0
 
 def next_token(tokens):
     """Depends on every token so far, so one wrong cell changes the reply."""
-    return crc32(bytes(list(tokens))) % VOCABULARY
+    digest = crc32(bytes(tokens := list(tokens)))
+    # After a first token of 3, most tokens repeat an earlier one, so that drafts are right.
+    return tokens[-5] if tokens[0] == 3 and len(tokens) > 5 and digest % 9 else digest % VOCABULARY
 
 
 class Cell:
@@ -31,6 +34,7 @@ class ScriptedBackend:
         self.slots, self.cells, self.has_state = slots, cells, not shares
         self.held = [[] for _ in range(slots)]
         self.steps = []
+        self.step_cost, self.lull = 4, Event()
 
     @property
     def used(self):

@@ -5,21 +5,20 @@ import numpy as np
 import pytest
 
 from batchmill import Request
-from batchmill_worker.executor import sampling
-from batchmill_worker.executor.errors import JobError
-from batchmill_worker.executor.sampling import Sampler, uniform
+from batchmill_worker.executor import distribution, sampling
+from batchmill_worker.executor.columns import top_tokens
+from batchmill_worker.executor.distribution import uniform
+from batchmill_worker.executor.sampling import Chooser, Sampler
 
-LOGITS = np.random.default_rng(1).normal(0, 2.5, 700).astype(np.float32)
+# A prime, so that the last row of the columns is not full.
+LOGITS = np.random.default_rng(1).normal(0, 2.5, 1511).astype(np.float32)
 
 
-def sampler(seed=0, banned=(), **fields):
-    own = Sampler.of(Request(prompt="-", **fields), banned, seed)
-
-    def choose(logits, position):
-        own.bias(logits)
-        return own.sample(logits, position)
-
-    return choose
+def tokens(positions, seed=0, banned=(), logits=LOGITS, **fields):
+    sampler, row = Sampler.of(Request(prompt="-", **fields), banned, seed), logits.copy()
+    sampler.bias(row)
+    draws = [(sampler.filters, (seed, position)) for position in positions]
+    return Chooser(1).choose(np.broadcast_to(row, (len(draws), row.size)), draws)
 
 
 def expected_distribution(temperature=1, top_k=0, top_p=1, min_p=0, logit_bias=None):
@@ -49,15 +48,39 @@ def expected_distribution(temperature=1, top_k=0, top_p=1, min_p=0, logit_bias=N
     ],
     ids=str,
 )
-def test_tokens_follow_the_distribution_that_the_fields_define(fields, monkeypatch):
-    # An even grid in place of random numbers gives each share to within one draw.
-    draws = 2000
-    monkeypatch.setattr(sampling, "uniform", lambda _, position: (position + 0.5) / draws)
-    choose = sampler(**fields)
-    counts = Counter(choose(LOGITS.copy(), position) for position in range(draws))
-    expected = expected_distribution(**fields)
+@pytest.mark.parametrize("trials", [128, 8], ids=["usual", "often-by-a-full-pass"])
+def test_tokens_follow_the_distribution_that_the_fields_define(fields, trials, monkeypatch):
+    monkeypatch.setattr(distribution, "_TRIALS", trials)
+    draws = 4000
+    counts, expected = Counter(tokens(range(draws), **fields)), expected_distribution(**fields)
     assert counts.keys() <= expected.keys()
-    assert all(abs(counts[token] - share * draws) <= 1.01 for token, share in expected.items())
+    assert all(counts[token] for token, share in expected.items() if share * draws > 12)
+    # Kolmogorov-Smirnov at one in a thousand, by rank and by token.
+    for order in (list(expected), sorted(expected)):
+        gaps = np.cumsum([counts[token] / draws - expected[token] for token in order])
+        assert abs(gaps).max() < 1.95 / math.sqrt(draws)
+
+
+@pytest.mark.parametrize("size", [1, 2, 31, 33, 1511, 4099])
+def test_the_top_tokens_are_those_of_a_full_sort(size):
+    logits = np.random.default_rng(size).normal(0, 1, (3, size)).astype(np.float32)
+    logits[0, -1], logits[1, 0] = 9, 9
+    for count in {1, min(size, 5), min(size, 40), size}:
+        found, values = top_tokens(logits, count)
+        assert found.tolist() == np.argsort(-logits)[:, :count].tolist()
+        assert values.tolist() == np.take_along_axis(logits, found, 1).tolist()
+
+
+def test_a_row_gets_the_same_token_alone_and_among_others_on_threads(monkeypatch):
+    monkeypatch.setattr(sampling, "_GROUP_LOGITS", 3 * LOGITS.size)
+    pick = np.random.default_rng(2)
+    logits = np.array([pick.permutation(LOGITS) for _ in range(40)])
+    logits[[1, 6, 11, 16], 7] = math.nan
+    kinds = [{"temperature": 0}, {}, {"top_k": 9}, {"top_p": 0.6}]
+    filters = [Sampler.of(Request(prompt="-", **fields)).filters for fields in kinds]
+    draws = [None if row % 13 == 0 else (filters[row // 5 % 4], (row, 0)) for row in range(40)]
+    alone = [Chooser(1).choose(logits[row : row + 1], [draws[row]])[0] for row in range(40)]
+    assert Chooser(3).choose(logits, draws) == alone
 
 
 @pytest.mark.parametrize(
@@ -66,36 +89,33 @@ def test_tokens_follow_the_distribution_that_the_fields_define(fields, monkeypat
     ids=str,
 )
 def test_the_narrowest_settings_give_the_top_token(fields):
-    choose = sampler(**fields)
-    assert {choose(LOGITS.copy(), n) for n in range(20)} == {LOGITS.argmax()}
+    assert set(tokens(range(20), **fields)) == {LOGITS.argmax()}
 
 
 @pytest.mark.parametrize("fraction", [0, math.nextafter(1, 0)])
-@pytest.mark.parametrize("fields", [{}, {"top_k": 600}, {"top_p": 0.999}], ids=str)
+@pytest.mark.parametrize("fields", [{}, {"top_k": 600}, {"top_k": 3}, {"top_p": 0.999}], ids=str)
 def test_a_banned_token_is_never_drawn_even_with_a_bias(fraction, fields, monkeypatch):
-    monkeypatch.setattr(sampling, "uniform", lambda *_: fraction)
-    banned = [*range(300), *range(500, 700)]
-    choose = sampler(banned=banned, logit_bias={0: 100}, **fields)
-    assert 300 <= choose(LOGITS.copy(), 0) < 500
+    monkeypatch.setattr(distribution, "uniform", lambda _, size, *__: np.full((1, size), fraction))
+    banned = [*range(300), *range(302, LOGITS.size)]
+    assert tokens([0], banned=banned, logit_bias={0: 100}, **fields) in ([300], [301])
 
 
 def test_randomness_depends_on_seed_and_position_alone():
-    forwards = [sampler(7)(LOGITS.copy(), n) for n in range(30)]
-    one = sampler(7)
-    assert [one(LOGITS.copy(), n) for n in reversed(range(30))] == forwards[::-1]
-    assert [sampler(8)(LOGITS.copy(), n) for n in range(30)] != forwards
+    forwards = tokens(range(30), seed=7)
+    assert tokens(reversed(range(30)), seed=7) == forwards[::-1]
+    assert tokens(range(30), seed=8) != forwards
 
 
 def test_random_numbers_are_even_and_unrelated_between_neighbouring_seeds():
-    first, second = (np.array([uniform(seed, n) for n in range(10_000)]) for seed in (1, 2))
+    first, second = (uniform([(seed, n) for n in range(10_000)], 1)[:, 0] for seed in (1, 2))
     assert np.histogram(first, 10, (0, 1))[0] == pytest.approx([1000] * 10, abs=120)
     assert abs(np.corrcoef(first, second)[0, 1]) < 0.04
     assert abs(np.corrcoef(first[1:], second[:-1])[0, 1]) < 0.04
 
 
 @pytest.mark.parametrize("bad", [math.nan, math.inf])
-def test_logits_that_are_no_numbers_fail_the_job(bad):
+@pytest.mark.parametrize("fields", [{"temperature": 0}, {}, {"top_k": 5}, {"top_p": 0.5}], ids=str)
+def test_a_logit_that_is_no_number_is_drawn_so_that_the_job_fails(bad, fields):
     logits = LOGITS.copy()
     logits[5] = bad
-    with pytest.raises(JobError, match="logits at token 3"):
-        sampler()(logits, 2)
+    assert tokens([0], logits=logits, **fields) == [5]

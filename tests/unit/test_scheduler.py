@@ -10,9 +10,11 @@ from tests.support.executors import token_ids
 from tests.support.scripted_backend import ScriptedBackend, expected_reply, job
 
 
-def make(slots, cells, *, real_cells=None, reuse=True, spare=0, **options):
+def make(slots, cells, *, real_cells=None, reuse=True, drafts=False, spare=0, **options):
     backend = ScriptedBackend(slots + spare, real_cells or cells, **options)
-    return backend, Engine(backend, Sizes(slots, cells, cells, 1), prefix_reuse=reuse)
+    return backend, Engine(
+        backend, Sizes(slots, cells, cells, 1), prefix_reuse=reuse, drafts=drafts
+    )
 
 
 def drain(engine):
@@ -32,7 +34,12 @@ def test_every_job_gets_its_own_reply_and_no_cell_leaks(seed):
     shares = pick.random() < 0.7
     spare = 0 if shares else pick.randint(0, 2)
     backend, engine = make(
-        pick.randint(1, 8), cells, real_cells=real_cells, shares=shares, spare=spare
+        pick.randint(1, 8),
+        cells,
+        real_cells=real_cells,
+        shares=shares,
+        spare=spare,
+        drafts=seed % 3 > 0,
     )
     stems = [pick.choices(range(1, 4), k=pick.randint(1, 35)) for _ in range(3)]
     expected, makers, saved, outcomes, thrown_away = {}, {}, {}, [], 0
@@ -119,6 +126,32 @@ def test_a_full_cache_sets_the_youngest_aside_and_keeps_its_count_of_cached_toke
     assert [(o.job_id, o.cached_tokens) for o in outcomes] == [("0", 0), ("1", 0)]
     assert [1, 1] in backend.steps
     assert 2 * 109 < backend.computed <= 2 * 109 + 75
+
+
+def test_budgets_that_will_not_fit_together_wait_and_nothing_is_computed_twice():
+    backend, engine = make(32, 900, batch_size=32)
+    engine.add(job(n, [4 + n] * 10, context=900, max_tokens=100) for n in range(32))
+    drain(engine)
+    assert backend.computed == 32 * 109
+    assert max(map(len, backend.steps)) >= 8
+
+
+def test_large_budgets_stop_holding_others_back_once_replies_prove_short():
+    backend, engine = make(32, 1500, batch_size=32)
+    engine.add(job(n, [4 + n], context=1500, max_tokens=1400, ends=True) for n in range(100))
+    drain(engine)
+    assert max(map(len, backend.steps)) == 32
+
+
+def test_drafts_give_the_same_reply_in_fewer_steps():
+    prompt, steps = [3, 1, 4, 1, 5, 9], {}
+    for drafts in (False, True):
+        backend, engine = make(1, 1000, drafts=drafts)
+        engine.add([job(0, prompt, context=999, max_tokens=300)])
+        (outcome,) = drain(engine)
+        assert token_ids(outcome.replies[0]) == expected_reply(prompt, context=999, max_tokens=300)
+        steps[drafts] = len(backend.steps)
+    assert steps[True] < 0.6 * steps[False]
 
 
 @pytest.mark.parametrize(

@@ -104,12 +104,26 @@ executor_options = _group(
             "metavar": "N",
             "help": "CPU threads. [default: one for each core]",
         },
+        batch_size={
+            "type": click.IntRange(1, 2**14),
+            "metavar": "TOKENS",
+            "help": "The most tokens in one step. [default: 512]",
+        },
+        kv_type={
+            "type": click.Choice(["f16", "q8_0", "q4_0"]),
+            "help": "Precision of the cache; lower holds more tokens. [default: f16]",
+        },
     )
     | {
         "prefix_reuse": click.option(
             "--prefix-reuse/--no-prefix-reuse",
             default=True,
             help="Compute shared prompt prefixes once. [default: on]",
+        ),
+        "drafts": click.option(
+            "--drafts/--no-drafts",
+            default=True,
+            help="With few jobs left, guess tokens from their own text. [default: on]",
         ),
         "chat_template": chat_template,
     },

@@ -84,6 +84,7 @@ def _key(spool: Spool, fingerprint: str, name: str | None, options: Options) -> 
         name,
         options.context or options.kv_cache,
         options.prefix_reuse,
+        options.kv_type,
     ]
     return "run:" + hashlib.sha256(json.dumps(parts).encode()).hexdigest()
 

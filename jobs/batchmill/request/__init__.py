@@ -3,6 +3,7 @@
 from batchmill.request.fields import (
     Request,
     budget_of,
+    length_class,
     reply_class_of,
     structure_of,
     top_logprobs_of,
@@ -27,6 +28,7 @@ __all__ = [
     "UnknownFieldError",
     "budget_of",
     "check_defaults",
+    "length_class",
     "parse_each",
     "parse_request",
     "reply_class_of",

@@ -167,6 +167,16 @@ def budget_of(request: Request) -> int | None:
     return request.max_completion_tokens or request.max_tokens
 
 
+def length_class(request: Request) -> int:
+    """Jobs of a higher class start first, so that a batch does not end on one straggler.
+
+    A prefix may be computed once for each class, so they are few: budgets up to 256, then 1,024,
+    4,096 and so on.
+    """
+    budget = budget_of(request)
+    return max(0, ((2**31 if budget is None else budget) - 1).bit_length() - 7) // 2
+
+
 def top_logprobs_of(request: Request) -> int | None:
     """How many of the likeliest tokens to report at each position; `None` for no logprobs."""
     if request.logprobs is None or request.logprobs is False:

@@ -6,11 +6,11 @@ from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from typing import NamedTuple
 
-from sqlalchemy import ColumnElement, Connection, delete, func, or_, select, update
+from sqlalchemy import ColumnElement, Connection, Row, Select, delete, func, or_, select, update
 
 from batchmill.attempt import Assignment
+from batchmill.store import affinity, leases
 from batchmill.store import checkpoints as saved
-from batchmill.store import leases
 from batchmill.store.among import among
 from batchmill.store.clock import now
 from batchmill.store.database import Database
@@ -85,11 +85,12 @@ def claim(
     with database.write() as connection:
         leases.extend(connection, worker)
         found = list(map(_Lane._make, connection.execute(waiting)))
-        limit = min(
-            limit, _fair_share(connection, worker, found, 0 if priority is not None else held)
-        )
+        others = connection.execute(_awake_peers(worker)).all()
+        if others:
+            limit = min(limit, _fair_share(worker, others, found, held if priority is None else 0))
         for lane_id, count in _apportion(found, limit).items():
-            if taken := _take(connection, worker, lane_id, count):
+            left = affinity.better_left(connection, worker.id, lane_id, count) if others else []
+            if taken := _take(connection, worker, lane_id, count, left):
                 tally.move(lane_id, "queued", "running", len(taken))
                 job_ids += taken
         assignments = _assignments(connection, job_ids)
@@ -103,15 +104,18 @@ def _for(worker: Worker) -> list[ColumnElement[bool]]:
     return [lanes.c.model == worker.model, lane_has_queued, mine, is_open]
 
 
-def _fair_share(connection: Connection, worker: Worker, found: list[_Lane], held: int) -> int:
+def _awake_peers(worker: Worker) -> Select[int, int, int]:
+    awake = workers.c.last_seen_at >= now(-_SILENT_SECONDS)
+    return select(workers.c.held, workers.c.parallel, workers.c.capacity).where(
+        worker.peers(), awake
+    )
+
+
+def _fair_share(
+    worker: Worker, others: Sequence[Row[int, int, int]], found: list[_Lane], held: int
+) -> int:
     """Leave others their part of a small batch, but no slot here empty: they may be stuck."""
     total = sum(lane.queued + lane.running for lane in found)
-    awake = workers.c.last_seen_at >= now(-_SILENT_SECONDS)
-    others = connection.execute(
-        select(*workers.c["held", "parallel", "capacity"]).where(worker.peers(), awake)
-    ).all()
-    if not others:
-        return total
     capacity = worker.capacity + sum(int(peer.capacity) for peer in others)
     share = max(1, -(-total * worker.capacity // capacity) - held)
     free_elsewhere = sum(max(0, peer.parallel - peer.held) for peer in others)
@@ -133,11 +137,14 @@ def _apportion(found: Sequence[_Lane], limit: int) -> Counter[int]:
     return counts
 
 
-def _take(connection: Connection, worker: Worker, lane_id: int, limit: int) -> list[str]:
+def _take(
+    connection: Connection, worker: Worker, lane_id: int, limit: int, left: list[str]
+) -> list[str]:
     rows = connection.execute(
         select(jobs.c.id, jobs.c.strikes, jobs.c.model_fingerprint)
         .where(jobs.c.lane_id == lane_id, has_status("queued"))
         .where(or_(jobs.c.deadline.is_(None), jobs.c.deadline > now()))
+        .where(*([~among(jobs.c.id, left)] if left else []))
         .order_by(jobs.c.sort_key, jobs.c.id)
         .limit(limit)
         .with_for_update(skip_locked=True)

@@ -1,12 +1,16 @@
-"""Order prompts so that relatives are neighbours, without a tokenizer and without a sort."""
+"""Order jobs, the long first and relatives as neighbours, without a tokenizer or a sort."""
 
 from array import array
+from bisect import bisect_left
+from itertools import accumulate
+from os.path import commonprefix
 from zlib import crc32
 
-from batchmill.request import Request
+from batchmill.request import Request, length_class
 
-_FIRST_PREFIX = 16
-_GROWTH = 1.5
+# The lengths of the prefixes that are hashed, up to more than any request holds.
+_ENDS = list(accumulate(range(40), lambda end, _: int(end * 1.5), initial=16))
+_CLASS_BYTES, _HASH_BYTES = 1, 2
 
 
 def sort_key(request: Request) -> bytes:
@@ -16,10 +20,21 @@ def sort_key(request: Request) -> bytes:
     else:
         turns = (f"{m.role}\0{m.content}\0" for m in request.messages or ())
         data = memoryview((request.prompt or "".join(turns)).encode())
-    key = bytearray()
-    digest, start, end = 0, 0, _FIRST_PREFIX
-    while start < len(data):
-        digest = crc32(data[start:end], digest)
-        key += (digest & 0xFFFF).to_bytes(2)
-        start, end = end, int(end * _GROWTH)
+    key = bytearray([255 - length_class(request)])
+    digest = start = 0
+    for end in _ENDS[: bisect_left(_ENDS, len(data)) + 1]:
+        digest, start = crc32(data[start:end], digest), end
+        key += (digest & 0xFFFF).to_bytes(_HASH_BYTES)
     return bytes(key)
+
+
+def shared_bytes(first: bytes, second: bytes) -> int:
+    """Roughly how much the prompts of two keys have in common."""
+    hashes = (len(commonprefix([first, second])) - _CLASS_BYTES) // _HASH_BYTES  # noqa: RUF071
+    return _ENDS[hashes - 1] if hashes > 0 else 0
+
+
+def stem(key: bytes, length: int) -> bytes | None:
+    """The start of the keys of all prompts that share `length` bytes; `None` if it has fewer."""
+    size = _CLASS_BYTES + _HASH_BYTES * (bisect_left(_ENDS, length) + 1)
+    return key[:size] if len(key) >= size else None

@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
+from threading import Event
 from typing import Protocol
 
 import numpy as np
@@ -30,6 +31,10 @@ class Backend(Protocol):
     """The most tokens in one step."""
     max_outputs: int
     """The most rows of logits in one step."""
+    step_cost: int
+    """What a step costs before its first token, in tokens."""
+    lull: Event
+    """Set while the model computes, when other threads can have the interpreter for free."""
     has_state: bool
     """Whether a slot holds a recurrent state, which cannot be wound back."""
 

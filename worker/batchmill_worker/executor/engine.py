@@ -5,22 +5,31 @@ from collections.abc import Collection, Iterable
 from batchmill.attempt import AttemptKey, Checkpoint, Outcome
 from batchmill_worker.executor.backend import Backend, Chunk, Logits
 from batchmill_worker.executor.cache import Cache
+from batchmill_worker.executor.drafts import draft
 from batchmill_worker.executor.errors import JobError
 from batchmill_worker.executor.job import Job
-from batchmill_worker.executor.policy import StepPolicy
+from batchmill_worker.executor.policy import Step, StepPolicy
 from batchmill_worker.executor.protocol import Sizes
+from batchmill_worker.executor.sampling import Chooser, Draw
 from batchmill_worker.executor.scheduler import Scheduler
 from batchmill_worker.executor.sequence import Sequence
 
 
 class Engine:
-    def __init__(self, backend: Backend, sizes: Sizes, *, prefix_reuse: bool = True) -> None:
+    def __init__(
+        self, backend: Backend, sizes: Sizes, *, prefix_reuse: bool = True, drafts: bool = True
+    ) -> None:
         self._backend = backend
-        cache = Cache(backend, sizes.kv_cache, reuse=prefix_reuse)
+        self.lull = backend.lull
+        # A recurrent state cannot take a wrong guess back.
+        self._drafts = drafts and not backend.has_state
+        self._cache = Cache(backend, sizes.kv_cache, reuse=prefix_reuse)
         policy = StepPolicy(backend.batch_size, backend.max_outputs)
-        self.scheduler = Scheduler(cache, policy, sizes.parallel)
+        self.scheduler = Scheduler(self._cache, policy, sizes.parallel)
+        self._chooser = Chooser(sizes.threads)
         self.jobs: dict[AttemptKey, Job] = {}
         self.generated_tokens = 0
+        self._ended: list[Outcome] = []
 
     def add(self, jobs: Iterable[Job]) -> None:
         for job in jobs:
@@ -29,19 +38,27 @@ class Engine:
 
     def step(self) -> list[Outcome]:
         """Returns the jobs that ended. There must be jobs."""
+        self._ended = []
+        step = self.scheduler.schedule()
+        if self._step_with_drafts(step):
+            return self._ended
         while True:
-            step = self.scheduler.schedule()
             chunks = [_chunk(sequence, count) for sequence, count in step]
             if (logits := self._backend.decode(chunks)) is not None:
                 break
             self.scheduler.relieve()
+            step = self.scheduler.schedule()
         self.scheduler.computed(step)
-        outcomes, row = [], 0
+        askers: list[Sequence | None] = []
         for (sequence, _), chunk in zip(step, chunks, strict=True):
-            rows, row = logits[row : row + chunk.outputs], row + chunk.outputs
-            if chunk.outputs and (outcome := self._advance(sequence, rows)):
-                outcomes.append(outcome)
-        return outcomes
+            if sequence.job.is_scoring:
+                self._score(sequence, logits[len(askers) : len(askers) + chunk.outputs])
+            if chunk.outputs:
+                askers += [None] * (chunk.outputs - 1) + [None if sequence.pending else sequence]
+        self._advance(askers, logits)
+        for sequence in filter(None, askers):
+            self._finish_if_ended(sequence)
+        return self._ended
 
     def checkpoints(self) -> list[Checkpoint]:
         return [checkpoint for job in self.jobs.values() for checkpoint in job.checkpoints()]
@@ -57,32 +74,83 @@ class Engine:
             self._forget(job)
         return [new for job in leaving for new in job.checkpoints()], [job.key for job in leaving]
 
-    def _advance(self, sequence: Sequence, rows: Logits) -> Outcome | None:
-        job, generation = sequence.job, sequence.generation
-        if job.key not in self.jobs:
-            return None  # another of its choices failed in this step
+    def _step_with_drafts(self, step: Step) -> bool:
+        """False if nothing was done."""
+        backend, sequences = self._backend, [sequence for sequence, _ in step]
+        if not self._drafts or any(s.pending > 1 or s.job.is_scoring for s in sequences):
+            return False
+        room = min(backend.max_outputs, self._cache.cells - self._cache.used) - len(step)
+        if not (guesses := draft([s.tokens for s in sequences], backend.step_cost, room)):
+            return False
+        size = len(guesses[0]) + 1
+        chunks = [
+            Chunk(sequence.slot, sequence.computed, [sequence.tokens[-1], *guess], size)
+            for sequence, guess in zip(sequences, guesses, strict=True)
+        ]
+        if (logits := backend.decode(chunks)) is None:
+            return False
+        right: list[Sequence | None] = list(sequences)
+        for index in range(size):
+            self.scheduler.computed([(sequence, 1) for sequence in right if sequence])
+            self._advance(right, logits[index::size])
+            right = [
+                s if s and self._goes_on_with(s, guess[index : index + 1]) else None
+                for s, guess in zip(right, guesses, strict=True)
+            ]
+            if not any(right):
+                break
+        for sequence in sequences:
+            if sequence.job.key in self.jobs:
+                backend.truncate(sequence.slot, sequence.computed)
+                self._finish_if_ended(sequence)
+        return True
+
+    def _goes_on_with(self, sequence: Sequence, guess: list[int]) -> bool:
+        is_running = sequence.job.key in self.jobs and not sequence.has_ended
+        return is_running and sequence.tokens[sequence.computed :].tolist() == guess
+
+    def _score(self, sequence: Sequence, rows: Logits) -> None:
+        assert sequence.job.scores
         try:
-            if job.scores and job.is_scoring:
-                job.scores.note(sequence.computed - len(rows), rows)
-            if sequence.pending:
-                return None
-            if generation:
-                before = len(generation.tokens)
-                generation.advance(rows[-1])
-                self.generated_tokens += len(generation.tokens) - before
+            sequence.job.scores.note(sequence.computed - len(rows), rows)
         except JobError as error:
+            self._fail(sequence.job, error)
+
+    def _advance(self, askers: list[Sequence | None], logits: Logits) -> None:
+        """Give each sequence the token that its row of `logits` yields."""
+        draws: list[Draw | None] = [None] * len(askers)
+        for row, sequence in enumerate(askers):
+            if sequence and sequence.generation:
+                try:
+                    draws[row] = sequence.generation.prepare(logits[row])
+                except JobError as error:
+                    self._fail(sequence.job, error)
+        tokens = self._chooser.choose(logits, draws)
+        for row, sequence in enumerate(askers):
+            # Another of its job's choices may have failed.
+            if sequence and (generation := sequence.generation) and sequence.job.key in self.jobs:
+                try:
+                    self.generated_tokens += generation.advance(tokens[row], logits[row])
+                    sequence.catch_up()
+                except JobError as error:
+                    self._fail(sequence.job, error)
+
+    def _finish_if_ended(self, sequence: Sequence) -> None:
+        job = sequence.job
+        if sequence.has_ended and job.key in self.jobs:
+            self.scheduler.finish(sequence)
+            if not self.scheduler.holds(job):
+                self._ended.append(self._forget(job).outcome())
+
+    def _fail(self, job: Job, error: JobError) -> None:
+        if job.key in self.jobs:
             self.scheduler.drop({job}, failed=True)
-            return self._forget(job).outcome(error.failure)
-        if generation and not generation.stop_cause:
-            sequence.catch_up()
-            return None
-        self.scheduler.finish(sequence)
-        return self._forget(job).outcome() if job.is_done else None
+            self._ended.append(self._forget(job).outcome(error.failure))
 
     def _forget(self, job: Job) -> Job:
         del self.jobs[job.key]
         if not self.jobs:
-            self.scheduler.cache.check()
+            self._cache.check()
         return job
 
 

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from array import array
 from collections.abc import Collection
 from dataclasses import dataclass
@@ -15,7 +16,7 @@ from batchmill_worker.executor.constraint import Constraint, keep_only
 from batchmill_worker.executor.penalties import Penalties
 from batchmill_worker.executor.reasoning import Splitter
 from batchmill_worker.executor.repetition import RepetitionGuard
-from batchmill_worker.executor.sampling import Sampler
+from batchmill_worker.executor.sampling import Draw, Sampler, check_finite
 from batchmill_worker.executor.scores import score
 from batchmill_worker.executor.transcript import Transcript
 
@@ -37,6 +38,10 @@ class Rules:
     top_logprobs: int | None = None
     echo: str = ""
     guard: bool = False
+
+    @property
+    def limit(self) -> int:
+        return self.room if self.max_tokens is None else min(self.room, self.max_tokens)
 
 
 class Generation:
@@ -63,6 +68,7 @@ class Generation:
         self.stop_cause: StopCause | None = None
         self._finish_reason: FinishReason | None = None
         self._held_back = 0
+        self._own_logits: Logits | None = None
         self.saved_tokens = self._saved_scores = 0
 
     def resume(self, saved: Reply) -> None:
@@ -80,17 +86,33 @@ class Generation:
             self._check_limits()
             self._take_forced()
 
-    def advance(self, logits: Logits) -> None:
-        """Add the next token, and those that it forces. Overwrites `logits`."""
-        if (top := self.rules.top_logprobs) is None:
-            token = self._choose(logits)
-        else:
-            token = self._choose(logits.copy())
-            self.scores += score(logits, token, top)
+    def prepare(self, logits: Logits) -> Draw:
+        """Apply bias, penalties and constraints to `logits`, and say how to draw from them."""
+        position, sampler = len(self.tokens), self.sampler
+        if self.rules.top_logprobs is not None:
+            self._own_logits = logits.copy()
+        sampler.bias(logits)
+        if self._penalties:
+            self._penalties.apply(logits)
+        if position < self.rules.min_tokens:
+            logits[list(self.rules.end_tokens)] = -np.inf
+        if self._constraint:
+            self._restrict(self._constraint, logits)
+        return sampler.filters, (sampler.seed, position)
+
+    def advance(self, token: int, logits: Logits) -> int:
+        """Add the token drawn from the prepared `logits`, and those it forces. Counts them."""
+        before = len(self.tokens)
+        if not math.isfinite(logit := logits[token]):
+            check_finite(float(logit), f" at token {before + 1}")
+        if self._own_logits is not None:
+            self.scores += score(self._own_logits, token, self.rules.top_logprobs or 0)
+            self._own_logits = None
         self._take(token)
         self._check_limits()
         if self._constraint:
             self._take_forced()
+        return len(self.tokens) - before
 
     def stretch(self) -> Reply:
         """What is new since the last one."""
@@ -115,22 +137,12 @@ class Generation:
             scores=bytes(self.scores[scores:]),
         )
 
-    def _choose(self, logits: Logits) -> int:
-        position = len(self.tokens)
-        self.sampler.bias(logits)
-        if self._penalties:
-            self._penalties.apply(logits)
-        if position < self.rules.min_tokens:
-            logits[list(self.rules.end_tokens)] = -np.inf
-        if constraint := self._constraint:
-            self._restrict(constraint, logits)
-            if constraint.is_complete and self.transcript.in_answer:
-                return constraint.grammar.tokenizer.eos_token
-        return self.sampler.sample(logits, position)
-
     def _restrict(self, constraint: Constraint, logits: Logits) -> None:
         splitter = self.transcript.splitter
-        if splitter is None or splitter.phase == "answer":
+        if constraint.is_complete and self.transcript.in_answer:
+            logits.fill(-np.inf)
+            logits[constraint.grammar.tokenizer.eos_token] = 0
+        elif splitter is None or splitter.phase == "answer":
             constraint.restrict(logits)
         elif splitter.phase == "thinking":
             logits[list(self.rules.end_tokens)] = -np.inf

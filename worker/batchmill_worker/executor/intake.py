@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Iterable
 from dataclasses import replace
 from functools import partial
 from typing import TYPE_CHECKING
@@ -10,7 +11,7 @@ import numpy as np
 from pydantic import ValidationError
 
 from batchmill.attempt import Assignment, Outcome, choice_seed
-from batchmill.request import Request, budget_of, structure_of, top_logprobs_of
+from batchmill.request import Request, budget_of, length_class, structure_of, top_logprobs_of
 from batchmill_worker.executor import logprobs
 from batchmill_worker.executor.constraint import Constraint, Grammars
 from batchmill_worker.executor.errors import JobError
@@ -48,8 +49,8 @@ class Intake:
             vocabulary.tokenize_continuation,
         )
 
-    def prepare(self, assignments: list[Assignment]) -> tuple[list[Job], list[Outcome]]:
-        """The jobs to run, with shared prefixes side by side, and those that end at once."""
+    def prepare(self, assignments: Iterable[Assignment]) -> tuple[list[Job], list[Outcome]]:
+        """The jobs to run, the long first and relatives together, and those that end at once."""
         jobs, outcomes = [], []
         for assignment in assignments:
             try:
@@ -61,7 +62,7 @@ class Intake:
                 outcomes.append(job.outcome())
             else:
                 jobs.append(job)
-        return sorted(jobs, key=lambda job: job.prompt), outcomes
+        return sorted(jobs, key=lambda job: (-job.length_class, job.prompt)), outcomes
 
     def _job(self, assignment: Assignment) -> Job:
         request = self._request(assignment.body)
@@ -78,6 +79,7 @@ class Intake:
             generations,
             assignment.priority,
             assignment.cached_tokens,
+            length_class(request),
         )
         if rules.top_logprobs is not None:
             write = logprobs.of_chat if request.messages else logprobs.of_completion

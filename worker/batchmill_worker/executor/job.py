@@ -20,6 +20,7 @@ class Job:
     priority: int = 0
     cached_tokens: int | None = None
     """The part of the prompt that was found in the cache at the first admission."""
+    length_class: int = 0
     scores: PromptScores | None = None
     logprobs: Callable[[Job, Generation], str] | None = None
     """Writes a finished choice's logprobs as JSON."""

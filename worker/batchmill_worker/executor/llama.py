@@ -1,6 +1,8 @@
 """The llama.cpp binding. No other module uses ctypes or imports `llama_cpp`."""
 
 import ctypes
+import math
+import threading
 from array import array
 from collections import deque
 from contextlib import closing
@@ -15,20 +17,26 @@ from llama_cpp._ggml import libggml
 
 from batchmill_worker.executor.backend import Chunk, Logits
 from batchmill_worker.executor.errors import SetupError
-from batchmill_worker.executor.protocol import Sizes
+from batchmill_worker.executor.protocol import KvType, Sizes
 from batchmill_worker.executor.sizing import Footprint, slots_for
 
 # The binding's own annotations do not describe its opaque pointers.
 lib: Any = llama_cpp
 
-_BATCH_SIZE = 512
 _CELL_PADDING = 256
 _LOG_ERROR = 4
 _GPU_DEVICE_TYPES = (1, 2)  # discrete, integrated
 _NO_ROOM = 1
 # Scoring a prompt takes a row of logits for each token.
 _MIN_OUTPUTS = 128
-_F16_BYTES = 2
+# The ggml type, and the bytes of one number.
+_KV_TYPES = {
+    "f16": (lib.GGML_TYPE_F16, 2),
+    "q8_0": (lib.GGML_TYPE_Q8_0, 34 / 32),
+    "q4_0": (lib.GGML_TYPE_Q4_0, 18 / 32),
+}
+# What a step costs before its first token, in tokens. The GPU's figure is a cautious guess.
+_CPU_STEP_COST, _GPU_STEP_COST = 4, 16
 
 _errors: deque[str] = deque(maxlen=8)
 
@@ -62,6 +70,7 @@ class Gpu:
         return free.value
 
 
+@cache
 def detect_gpus() -> list[Gpu]:
     """The GPUs that this build of llama.cpp will put layers on."""
     _start()
@@ -186,6 +195,7 @@ class Model:
             self.close()
             raise SetupError("it has no vocabulary, so it is not a language model")
         self.vocabulary = Vocabulary(vocabulary)
+        self.on_gpu = bool(detect_gpus())
         template = lib.llama_model_chat_template(self.handle, None)
         self.chat_template: str | None = template.decode(errors="replace") if template else None
         self.trained_context: int = lib.llama_model_n_ctx_train(self.handle)
@@ -193,9 +203,9 @@ class Model:
             lib.llama_model_is_recurrent(self.handle) or lib.llama_model_is_hybrid(self.handle)
         )
 
-    def footprint(self) -> Footprint:
+    def footprint(self, kv_type: KvType = "f16") -> Footprint:
         if self.has_state:
-            return self._measured_footprint()
+            return self._measured_footprint(kv_type)
         heads = lib.llama_model_n_head(self.handle)
         width = lib.llama_model_n_embd(self.handle)
         attention = f"{self._metadata('general.architecture')}.attention"
@@ -205,11 +215,12 @@ class Model:
             for part in ("key", "value")
         )
         layers = lib.llama_model_n_layer(self.handle)
-        return Footprint(layers * kv_heads * (key + value) * _F16_BYTES)
+        return Footprint(math.ceil(layers * kv_heads * (key + value) * _KV_TYPES[kv_type][1]))
 
-    def _measured_footprint(self) -> Footprint:
+    def _measured_footprint(self, kv_type: KvType) -> Footprint:
         """Each architecture shapes its state in its own way, so two tokens are tried."""
-        with closing(Context(self, Sizes(parallel=1, context=2, kv_cache=2, threads=1))) as trial:
+        least = Sizes(parallel=1, context=2, kv_cache=2, threads=1, kv_type=kv_type)
+        with closing(Context(self, least)) as trial:
             sizes = []
             for position in range(2):
                 trial.decode([Chunk(0, position, [0], outputs=0)])
@@ -233,7 +244,8 @@ class Context:
             raise SetupError("it is not a decoder-only language model")
         params = lib.llama_context_default_params()
         params.n_ctx = -(-sizes.kv_cache // _CELL_PADDING) * _CELL_PADDING
-        params.n_batch = params.n_ubatch = min(_BATCH_SIZE, params.n_ctx)
+        params.n_batch = params.n_ubatch = min(sizes.batch_size, params.n_ctx)
+        params.type_k = params.type_v = _KV_TYPES[sizes.kv_type][0]
         self.has_state = model.has_state
         self.slots = slots_for(sizes.parallel, self.has_state)
         self.max_outputs: int = min(max(self.slots, _MIN_OUTPUTS), params.n_batch)
@@ -247,12 +259,16 @@ class Context:
         if not self._handle:
             raise SetupError(
                 f"llama.cpp cannot make a KV cache of {sizes.kv_cache:,} tokens ({_cause()}); "
-                "lower --kv-cache or --parallel"
+                "lower --kv-cache, --parallel or --batch-size"
+                + ", or leave out --kv-type"
+                * (sizes.kv_type != "f16")
             )
         self._memory = lib.llama_get_memory(self._handle)
         if not self._memory:
             raise SetupError("it is an embedding model, and generates no text")
         self._batch = lib.llama_batch_ext_init(self._handle)
+        self.step_cost = _GPU_STEP_COST if model.on_gpu else _CPU_STEP_COST
+        self.lull = threading.Event()
         self._vocabulary_size = model.vocabulary.size
         self.batch_size: int = lib.llama_n_batch(self._handle)
         # A broken device or build must fail here, and not be blamed on one job after another.
@@ -271,14 +287,17 @@ class Context:
                 lib.llama_batch_ext_set_output_logits(batch, output, True)
             rows += chunk.outputs
         _errors.clear()
+        self.lull.set()
         code = lib.llama_process(self._handle, lib.LLAMA_PROCESS_TYPE_DECODE, batch)
+        # This is where a GPU is waited for.
+        logits = lib.llama_get_logits(self._handle) if rows and not code else None
+        self.lull.clear()
         if code == _NO_ROOM:
             return None
         if code:
             raise RuntimeError(f"llama.cpp failed to decode ({code}): {_cause()}")
-        if not rows:
+        if logits is None:
             return np.empty((0, self._vocabulary_size), np.float32)
-        logits = lib.llama_get_logits(self._handle)
         return np.ctypeslib.as_array(logits, (rows, self._vocabulary_size))
 
     def has_prefix(self, slot: int) -> bool:

@@ -23,6 +23,8 @@ from batchmill_worker.executor.protocol import Ready, Refused, Report, Setup, Wi
 from batchmill_worker.executor.sizing import choose_sizes
 
 _REPORT_SECONDS = 0.5
+# The longest that a step waits for the interpreter when a lull ends.
+_SWITCH_SECONDS = 0.0002
 
 _Inbox = SimpleQueue[tuple[list[Job], list[Outcome]] | Withdrawal]
 
@@ -32,10 +34,12 @@ def set_up(setup: Setup) -> tuple[Ready, Intake, Engine]:
     _check_gpus(len(setup.gpus), len(gpus))
     model = llama.Model(setup.model_path)
     machine = this_machine([gpu.free_bytes() for gpu in gpus])
-    sizes = choose_sizes(setup.options, machine, model.trained_context, model.footprint())
-    engine = Engine(llama.Context(model, sizes), sizes, prefix_reuse=setup.options.prefix_reuse)
+    options = setup.options
+    sizes = choose_sizes(options, machine, model.trained_context, model.footprint(options.kv_type))
+    context = llama.Context(model, sizes)
+    engine = Engine(context, sizes, prefix_reuse=options.prefix_reuse, drafts=options.drafts)
     ready = Ready([gpu.name for gpu in gpus], sizes, model.trained_context)
-    template = setup.options.chat_template or model.chat_template
+    template = options.chat_template or model.chat_template
     return ready, Intake(model.vocabulary, template, sizes.context), engine
 
 
@@ -57,12 +61,16 @@ def serve(pipe: Connection) -> None:
         pipe.send(Refused(str(error)))
         return
     pipe.send(ready)
-    # So has tokenizing, which would otherwise stall the steps.
+    # So has tokenizing. It starts each job in a lull, since it would else take the interpreter
+    # at each of a step's many calls into C.
+    sys.setswitchinterval(_SWITCH_SECONDS)
     prepared: _Inbox = SimpleQueue()
 
     def prepare() -> None:
-        message = received.get()
-        prepared.put(message if isinstance(message, Withdrawal) else intake.prepare(message))
+        if isinstance(message := received.get(), Withdrawal):
+            prepared.put(message)
+        else:
+            prepared.put(intake.prepare(job for job in message if engine.lull.wait()))
 
     _forever(prepare)
     _work(engine, prepared, pipe, setup.checkpoint_seconds)
@@ -72,6 +80,8 @@ def _work(engine: Engine, inbox: _Inbox, pipe: Connection, checkpoint_seconds: f
     reported_at = checkpointed_at = time.monotonic()
     while True:
         report = Report()
+        if not engine.jobs:
+            engine.lull.set()
         if engine.jobs and inbox.empty():
             report.outcomes = engine.step()
         elif isinstance(message := inbox.get(), Withdrawal):

@@ -7,8 +7,12 @@ are running.
 
 from dataclasses import asdict, dataclass, field, replace
 from pathlib import Path
+from typing import Literal
 
 from batchmill.attempt import AttemptKey, Checkpoint, Outcome
+
+KvType = Literal["f16", "q8_0", "q4_0"]
+DEFAULT_BATCH_SIZE = 512
 
 
 @dataclass(frozen=True, slots=True)
@@ -19,7 +23,10 @@ class Options:
     context: int | None = None
     kv_cache: int | None = None
     threads: int | None = None
+    batch_size: int | None = None
+    kv_type: KvType = "f16"
     prefix_reuse: bool = True
+    drafts: bool = True
     chat_template: str | None = None
     """Jinja source, in place of the model's."""
 
@@ -44,6 +51,9 @@ class Sizes:
     kv_cache: int
     """The tokens that all jobs share."""
     threads: int
+    batch_size: int = DEFAULT_BATCH_SIZE
+    """The most tokens in one step."""
+    kv_type: KvType = "f16"
 
 
 @dataclass(frozen=True, slots=True)

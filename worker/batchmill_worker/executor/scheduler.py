@@ -5,14 +5,12 @@ from collections.abc import Collection
 from itertools import count
 
 from batchmill_worker.executor.cache import Cache, Match
+from batchmill_worker.executor.forecast import Forecast
 from batchmill_worker.executor.job import Job
 from batchmill_worker.executor.policy import Step, StepPolicy
 from batchmill_worker.executor.scores import PromptScores
 from batchmill_worker.executor.sequence import Sequence
 
-# Cells left free for each running sequence when another is admitted, so that it is not set aside
-# again at once. A job's budget plays no part: KV space is taken as it is needed.
-_HEADROOM = 32
 # A sequence waits for a prefix that another is computing, unless that is under this share of it.
 _NOT_WORTH_WAITING = 1 / 32
 # To keep a recurrent state takes a slot, so it must save at least this many tokens.
@@ -30,6 +28,7 @@ class Scheduler:
         self.cache = cache
         self._policy = policy
         self._parallel = parallel
+        self._forecast = Forecast(cache.cells, parallel)
         self.waiting: list[Sequence] = []  # by rank
         self.running: list[Sequence] = []  # by admission
         self._arrivals = count()
@@ -58,8 +57,13 @@ class Scheduler:
                 self.cache.snapshot(sequence.slot)
 
     def finish(self, sequence: Sequence) -> None:
+        self._forecast.note(sequence)
         self._release(sequence, keep=len(sequence.job.prompt))
         self._crowded = False
+
+    def holds(self, job: Job) -> bool:
+        """Whether any of its choices is still to be finished."""
+        return not job.is_done or any(sequence.job is job for sequence in self.running)
 
     def drop(self, jobs: Collection[Job], *, failed: bool = False) -> None:
         """The cells of a job that failed may hold NaN, and must not reach another."""
@@ -123,8 +127,9 @@ class Scheduler:
             self._last_scores = job.scores
             if job.is_scoring:
                 match = self.cache.match(sequence.tokens, limit=job.scores.count)
-        spare = sum(other.pending + _HEADROOM for other in self.running)
-        slot = self.cache.acquire(sequence.tokens, match, spare and spare + _HEADROOM)
+        spare = sum(other.pending for other in self.running)
+        spare += self._forecast.growth([*self.running, sequence]) if self.running else 0
+        slot = self.cache.acquire(sequence.tokens, match, spare)
         if slot is None:
             return False
         sequence.slot, sequence.computed = slot, match.length

@@ -13,7 +13,8 @@ import numpy as np
 
 from batchmill_worker.executor.backend import Logits
 from batchmill_worker.executor.cache import common_length
-from batchmill_worker.executor.sampling import check_finite, top_tokens
+from batchmill_worker.executor.columns import top_tokens
+from batchmill_worker.executor.sampling import check_finite
 
 # OpenAI's stand-in for "never". JSON has no infinity.
 _FLOOR = -9999.0
@@ -27,8 +28,7 @@ def record_type(top: int) -> np.dtype[np.void]:
 def score(logits: Logits, token: int, top: int) -> bytes:
     highest = check_finite(float(logits.max()))
     total = highest + math.log(np.exp(logits - highest).sum(dtype=np.float64))
-    tokens = top_tokens(logits, top) if top else np.empty(0, np.intp)
-    tokens = tokens[np.argsort(-logits[tokens], kind="stable")]
+    tokens = top_tokens(logits[None], top)[0][0] if top else np.empty(0, np.intp)
     logprobs = np.maximum(logits[[token, *tokens]].astype(np.float64) - total, _FLOOR)
     return np.array((logprobs[0], tokens, logprobs[1:]), record_type(top)).tobytes()
 

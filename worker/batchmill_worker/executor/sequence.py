@@ -33,6 +33,11 @@ class Sequence:
         """The most that one step may compute."""
         return (self.pauses[0] if self.pauses else len(self.tokens)) - self.computed
 
+    @property
+    def has_ended(self) -> bool:
+        """Once its tokens are computed."""
+        return self.generation is None or self.generation.stop_cause is not None
+
     def catch_up(self) -> None:
         """Take in the tokens that the generation has added."""
         if not self.tokens:

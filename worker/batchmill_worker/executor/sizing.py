@@ -4,7 +4,7 @@ from typing import NamedTuple
 
 from batchmill_worker.executor.errors import SetupError
 from batchmill_worker.executor.machine import Machine
-from batchmill_worker.executor.protocol import Options, Sizes
+from batchmill_worker.executor.protocol import DEFAULT_BATCH_SIZE, Options, Sizes
 
 _PARALLEL = 64
 # A GPU is the worker's own. Main memory is shared with others.
@@ -29,7 +29,12 @@ def slots_for(parallel: int, has_state: bool) -> int:
 
 
 def choose_sizes(options: Options, machine: Machine, trained: int, footprint: Footprint) -> Sizes:
-    parallel = options.parallel or _default_parallel(machine, footprint)
+    batch_size = options.batch_size or DEFAULT_BATCH_SIZE
+    parallel = options.parallel or min(batch_size, _default_parallel(machine, footprint))
+    if parallel > batch_size:
+        raise SetupError(
+            f"--batch-size {batch_size} has no token for each of --parallel {parallel}"
+        )
     context = options.context or trained
     states = slots_for(parallel, True) * footprint.slot_bytes
     fits = max(0, machine.free_bytes - states) // footprint.cell_bytes
@@ -49,7 +54,8 @@ def choose_sizes(options: Options, machine: Machine, trained: int, footprint: Fo
         )
     if options.context and options.context > kv_cache:
         raise SetupError(f"--context {context:,} does not fit in --kv-cache {kv_cache:,}")
-    return Sizes(parallel, min(context, kv_cache), kv_cache, options.threads or machine.cores)
+    threads = options.threads or machine.cores
+    return Sizes(parallel, min(context, kv_cache), kv_cache, threads, batch_size, options.kv_type)
 
 
 def _default_parallel(machine: Machine, footprint: Footprint) -> int:

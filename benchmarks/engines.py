@@ -1,0 +1,111 @@
+"""One batch file through batchmill, or through a plain `llama_cpp.Llama` loop."""
+
+import sqlite3
+import subprocess
+import sys
+import tempfile
+import time
+from collections.abc import Sequence
+from contextlib import closing
+from pathlib import Path
+from typing import NamedTuple
+
+from llama_cpp import Llama
+
+from batchmill import Request
+from batchmill.formats.batch_input import InputFile
+from batchmill_worker.executor.machine import usable_cores
+from benchmarks.fleet import running_fleet
+from tests.support.stores import query
+
+_TOTALS = "count(DISTINCT job_id), sum(prompt_tokens), sum(prompt_tokens - cached_tokens)"
+_TOTALS += " AS prefilled, sum(completion_tokens) AS completion FROM results"
+
+
+class Run(NamedTuple):
+    """From the first request to the last result, with the model already loaded."""
+
+    seconds: float
+    jobs: int
+    prompt_tokens: int
+    prefilled_tokens: int | None
+    completion_tokens: int
+
+    @property
+    def rate(self) -> float:
+        return self.completion_tokens / self.seconds
+
+
+def read_requests(file: Path) -> list[Request]:
+    requests = []
+    InputFile(file, model="any").read(lambda request, _: requests.append(request))
+    return requests
+
+
+def body_of(request: Request) -> dict:
+    """For an engine whose own defaults are not OpenAI's."""
+    fields = request.model_dump(
+        mode="json", by_alias=True, exclude_none=True, exclude={"custom_id", "metadata"}
+    )
+    return {"temperature": 1, "top_p": 1, "top_k": 0, "min_p": 0} | fields
+
+
+def run_batchmill(model: Path, file: Path, options: Sequence[str] = ()) -> Run:
+    with tempfile.TemporaryDirectory() as folder:
+        database = Path(folder, "bench.db")
+        command = ["run", file, "--model", model, "--database-url", f"sqlite:///{database}"]
+        done = subprocess.run(
+            [sys.executable, "-m", "batchmill", *command, *options], capture_output=True
+        )
+        if done.returncode:
+            sys.exit(done.stderr.decode())
+        seconds = "(julianday(max(finished_at)) - julianday(min(created_at))) * 86400"
+        with closing(sqlite3.connect(database)) as connection:
+            return Run(*connection.execute(f"SELECT {seconds}, {_TOTALS}").fetchone())
+
+
+def run_workers(model: Path, file: Path, count: int, options: Sequence[str] = ()) -> Run:
+    """Through Celery, Redis and PostgreSQL. The workers share the cores."""
+    with running_fleet() as fleet:
+        del fleet.shell.env["OMP_WAIT_POLICY"]
+        threads = max(1, usable_cores() // count)
+        for _ in range(count):
+            fleet.shell.start_worker(model, "--alias", "any", "--threads", threads, *options)
+        status = fleet.client.submit(read_requests(file), model="any").wait()
+        if status.succeeded < status.total:
+            sys.exit(f"{file}: {status.total - status.succeeded} jobs did not succeed")
+        seconds = "extract(epoch FROM max(finished_at) - min(created_at))"
+        (row,) = query(fleet.database_url, f"SELECT {seconds}, {_TOTALS}")
+    seconds, *counts = row.values()
+    return Run(float(seconds), *map(int, counts))
+
+
+def run_loop(model: Path, file: Path, seconds: float) -> Run:
+    """It starts no request after `seconds`: one at a time, its rate is soon known."""
+    threads = usable_cores()
+    settings = {"n_threads": threads, "n_threads_batch": threads, "flash_attn": True}
+    requests = read_requests(file)
+    with closing(Llama(str(model), n_ctx=0, n_gpu_layers=-1, verbose=False, **settings)) as llama:
+        jobs = prompt_tokens = completion_tokens = 0
+        start = time.perf_counter()
+        while jobs < len(requests) and time.perf_counter() - start < seconds:
+            request = requests[jobs]
+            create = llama.create_chat_completion if request.messages else llama.create_completion
+            reply = create(**_for_llama(request, llama.token_eos()))
+            jobs += 1
+            prompt_tokens += reply["usage"]["prompt_tokens"]
+            # `Llama` does not count the end token.
+            ended = reply["choices"][0]["finish_reason"] == "stop" and not request.stop
+            completion_tokens += reply["usage"]["completion_tokens"] + ended
+        return Run(time.perf_counter() - start, jobs, prompt_tokens, None, completion_tokens)
+
+
+def _for_llama(request: Request, end_token: int) -> dict:
+    fields = body_of(request)
+    fields["max_tokens"] = fields.pop("max_completion_tokens", request.max_tokens)
+    fields["logit_bias"] = request.logit_bias
+    if fields.pop("ignore_eos", False):
+        fields["logit_bias"] = {**(request.logit_bias or {}), end_token: -100}
+    if named := fields.get("response_format", {}).get("json_schema"):
+        fields["response_format"] = {"type": "json_object", "schema": named["schema"]}
+    return fields

@@ -1,0 +1,71 @@
+"""A backend that computes nothing, and jobs to run on it."""
+
+import time
+from array import array
+from threading import Event
+
+import numpy as np
+
+from batchmill import Request
+from batchmill.request import length_class
+from batchmill_worker.executor.generation import Generation, Rules
+from batchmill_worker.executor.job import Job
+from batchmill_worker.executor.sampling import Sampler
+
+
+def made_up_logits(rows: int, vocabulary: int, slope: float) -> np.ndarray:
+    """Each row has the probabilities of Zipf's law, `rank ** -slope`, in an order of its own."""
+    ranked = (-slope * np.log(np.arange(1, vocabulary + 1))).astype(np.float32)
+    pick = np.random.default_rng(0)
+    return np.array([pick.permutation(ranked) for _ in range(rows)])
+
+
+class FixedBackend:
+    batch_size, step_cost, has_state = 512, 4, False
+
+    def __init__(self, logits: np.ndarray) -> None:
+        self.slots = self.max_outputs = len(logits)
+        self.lull = Event()
+        self._source, self._logits = logits, logits.copy()
+        self.seconds = 0.0
+        self.computed = 0
+
+    def decode(self, chunks):
+        start = time.perf_counter()
+        rows = sum(chunk.outputs for chunk in chunks)
+        self.computed += sum(len(chunk.tokens) for chunk in chunks)
+        self._logits[:rows] = self._source[:rows]
+        self.seconds += time.perf_counter() - start
+        return self._logits[:rows]
+
+    def has_prefix(self, slot):
+        return True
+
+    def share(self, source, target, length):
+        pass
+
+    def truncate(self, slot, length):
+        pass
+
+    def pack(self, spans):
+        pass
+
+
+def make_job(name: int, prompt: list[int], pieces: list[bytes], length: int, **fields) -> Job:
+    """It ends after `length` tokens, whatever its budget."""
+    request = Request(prompt=prompt, **fields)
+    rules = Rules(pieces, room=2**20, max_tokens=request.max_tokens)
+    generation = _Ending(0, rules, Sampler.of(request, seed=name))
+    generation.length = length
+    job = Job((str(name), 1), array("i", prompt), [generation])
+    job.length_class = length_class(request)
+    return job
+
+
+class _Ending(Generation):
+    length = 0
+
+    def _check_limits(self) -> None:
+        super()._check_limits()
+        if len(self.tokens) >= self.length and not self.stop_cause:
+            self._end("end_token")

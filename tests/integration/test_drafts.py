@@ -1,0 +1,34 @@
+"""Guesses from a job's own text save steps, and change no reply."""
+
+import json
+
+import pytest
+
+from tests.support.executors import Executor, token_ids
+
+
+@pytest.mark.parametrize(
+    "fields",
+    [
+        {},
+        {"temperature": 0.7, "seed": 3, "n": 2},
+        {"temperature": 0.7, "seed": 3, "top_k": 2, "frequency_penalty": 0.01, "logprobs": 2},
+        {"guided_regex": "(a+bc)+"},
+        {"stop": "a" * 23},
+    ],
+    ids=str,
+)
+def test_a_reply_is_the_same_with_and_without_drafts(tiny_model, steps, fields):
+    request = {"prompt": "ab", "max_tokens": 150, "logit_bias": {101: 30, 102: 20}, **fields}
+    replies, counts = [], []
+    for drafts in (False, True):
+        executor = Executor(tiny_model, drafts=drafts)
+        steps.clear()
+        replies.append(executor.run([request])[0].replies)
+        counts.append(len(steps))
+    assert counts[1] < 0.7 * counts[0]
+    for plain, drafted in zip(*replies, strict=True):
+        assert (drafted.text, token_ids(drafted)) == (plain.text, token_ids(plain))
+        if plain.logprobs:
+            first, second = (json.loads(r.logprobs)["token_logprobs"] for r in (plain, drafted))
+            assert second == pytest.approx(first, abs=0.05)

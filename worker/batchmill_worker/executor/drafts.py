@@ -1,0 +1,66 @@
+"""Guess what comes next from a sequence's own tokens (prompt lookup).
+
+A guess is computed beside the last real token. It is kept only if it equals the token that is
+then sampled, so drafts change a reply no more than any other shape of a step does.
+"""
+
+from __future__ import annotations
+
+from array import array
+from itertools import accumulate, cycle, islice
+from operator import mul
+
+import numpy as np
+
+_LONGEST = 15
+_LONGEST_MATCH = 64
+# The search is bounded, so that a token's cost does not grow with the reply.
+_WINDOW = 2**15
+# After a match of m tokens, the next is taken to match with a chance of m / (m + _DOUBT).
+_DOUBT = 4
+_WORTH_IT = 1.1
+
+
+def look_up(tokens: array[int]) -> tuple[int, int]:
+    """Where the longest earlier match of the last tokens ends, the latest of equals; its length."""
+    start = max(0, len(tokens) - _WINDOW)
+    view = np.frombuffer(tokens, np.int32)[start:]
+    ends, length = np.flatnonzero(view[:-1] == view[-1]), 1
+    if not ends.size:
+        return 0, 0
+    while ends.size > 1 and length < _LONGEST_MATCH:
+        longer = ends[(ends >= length) & (view[ends - length] == view[-1 - length])]
+        if not longer.size:
+            break
+        ends, length = longer, length + 1
+    end = start + int(ends[-1])
+    while length < _LONGEST_MATCH and length <= end and tokens[end - length] == tokens[-1 - length]:
+        length += 1
+    return end + 1, length
+
+
+def draft(sequences: list[array[int]], step_cost: int, most: int) -> list[list[int]] | None:
+    """Equally many guesses for each sequence, `most` in all; `None` where they would not pay.
+
+    `step_cost` is what a step costs before its first token, in tokens.
+    """
+    count = len(sequences)
+    if count > 2 * step_cost or not (longest := min(_LONGEST, most // count)):
+        return None
+    matches = [look_up(tokens) for tokens in sequences]
+    if max(length for _, length in matches) < 2:
+        return None
+    chances = [
+        accumulate((m / (m + _DOUBT) for m in range(length, length + longest)), mul)
+        for _, length in matches
+    ]
+    expected = accumulate(map(sum, zip(*chances, strict=True)), initial=count)
+    rates = [gain / (step_cost + count * (size + 1)) for size, gain in enumerate(expected)]
+    size = rates.index(max(rates))
+    if rates[size] < rates[0] * _WORTH_IT:
+        return None
+    # A match that runs into the end is a loop, and goes round again.
+    return [
+        list(islice(cycle(tokens[end : end + size]), size))
+        for tokens, (end, _) in zip(sequences, matches, strict=True)
+    ]

@@ -1,0 +1,48 @@
+"""How many more cells the running sequences will need."""
+
+from collections import deque
+
+import numpy as np
+
+from batchmill_worker.executor.sequence import Sequence
+
+# Until replies have proved long, budgets leave this share of the slots in use, and this many.
+_LEAST_SHARE, _LEAST_SLOTS = 1 / 4, 8
+_MEMORY = 64
+
+
+class Forecast:
+    """A budget is a poor guide to a reply's length, so it is scaled by what others used of theirs.
+
+    A wrong forecast costs time only: cells are still taken as they are needed.
+    """
+
+    def __init__(self, cells: int, parallel: int) -> None:
+        self._horizon = cells / max(parallel * _LEAST_SHARE, min(parallel, _LEAST_SLOTS))
+        self._lengths: deque[int] = deque(maxlen=_MEMORY)
+        self._limits: deque[int] = deque(maxlen=_MEMORY)
+
+    def note(self, finished: Sequence) -> None:
+        if generation := finished.generation:
+            self._lengths.append(len(generation.tokens))
+            self._limits.append(generation.rules.limit)
+
+    def growth(self, sequences: list[Sequence]) -> int:
+        """The most cells that they will hold at once, beyond their present tokens."""
+        generations = [s.generation for s in sequences if s.generation]
+        if not generations:
+            return 0
+        done = np.array([len(generation.tokens) for generation in generations])
+        left = self._expected(done, np.array([g.rules.limit for g in generations])) - done
+        order = np.argsort(left)
+        # Just before each one ends, the later ones have grown as much, and the earlier are gone.
+        alive = np.arange(len(order), 0, -1)
+        return int((left[order] * alive - (done[order].cumsum() - done[order])).max())
+
+    def _expected(self, done: np.ndarray, limits: np.ndarray) -> np.ndarray:
+        """The mean share of its budget that a reply used, of those that came as far as each."""
+        horizon = max(self._horizon, 2 * max(done.max(), *self._lengths, 1))
+        budgets = np.minimum(limits, horizon)
+        shares = np.sort([*(np.array(self._lengths) / np.minimum(self._limits, horizon)), 1])
+        means = shares[::-1].cumsum()[::-1] / np.arange(len(shares), 0, -1)
+        return np.asarray(budgets * means[shares.searchsorted(done / budgets)])
