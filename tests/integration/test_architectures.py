@@ -106,12 +106,13 @@ def test_a_job_that_is_withdrawn_goes_on_unchanged_from_its_checkpoints(model, p
 
 
 def test_wrong_drafts_leave_no_trace(model, monkeypatch, steps):
-    """Every draft is made, from any match, so most are wrong."""
+    """Drafts are made from the slightest match, so most are wrong."""
     monkeypatch.setattr(drafts, "_DOUBT", 0.3)
     executor = Executor(model, parallel=2, context=256, kv_cache=512)
     steps.clear()
     jobs = [(STEM + letters(n, 3) + STEM[3:20], 4 * WINDOW) for n in range(2)]
-    outcomes = run_and_check(executor, model, jobs)
+    outcomes = executor.run([{"prompt": p, "max_tokens": n} for p, n in jobs], ignore_eos=True)
     needed = sum(o.prompt_tokens - o.cached_tokens + 4 * WINDOW - 1 for o in outcomes)
-    computed = sum(steps) - sum(o.prompt_tokens + 4 * WINDOW for o in outcomes)
-    assert (computed > needed) == (model.stem not in ("mamba", "mamba2", "qwen35"))
+    assert (sum(steps) > needed) == (model.stem not in ("mamba", "mamba2", "qwen35"))
+    for (prompt, _), outcome in zip(jobs, outcomes, strict=True):
+        assert_greedy(model, prompt, outcome.replies[0], ENDS)

@@ -113,7 +113,7 @@ def test_a_quantized_cache_is_smaller_and_its_logprobs_stay_near(tmp_path):
 
 def test_a_cache_type_that_the_model_cannot_have_is_refused(tmp_path):
     with pytest.raises(SetupError, match="leave out --kv-type"):
-        Executor(write_random_model(tmp_path / "m.gguf", width=32), kv_type="q8_0")
+        Executor(write_random_model(tmp_path / "m.gguf", width=48), kv_type="q8_0")
 
 
 def test_no_step_exceeds_the_batch_size(tiny_model, steps):

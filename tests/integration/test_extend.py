@@ -125,3 +125,14 @@ def test_a_pydantic_class_is_the_format_and_comes_back_parsed(client, work):
     )
     assert {type(result.parsed) for result in batch.as_completed()} == {Label, type(None)}
     assert (cut.result().finish_reason, cut.result().parsed) == ("length", None)
+
+
+def test_a_worker_with_no_room_for_the_prompt_keeps_the_reply_for_a_later_one(client, work):
+    job = client.enqueue("Hello", model="m", temperature=0, max_tokens=6)
+    work()
+    job.extend()
+    assert work(context=8) == 0
+    assert (job.result().text, job.result().choices[0].stop_cause) == ("a", "context")
+    job.extend()
+    work()
+    assert job.result().text == "aéEz"

@@ -104,3 +104,10 @@ def test_nan_logits_in_a_scored_prompt_or_in_one_choice_fail_that_job_alone(tmp_
     *bad, beside = executor.run([scored, {"prompt": "ab<|endoftext|>", "n": 9}, good])
     assert [outcome.error.code for outcome in bad] == ["invalid_logits"] * 2
     assert beside.replies[0] == Executor(model).reply(good)
+
+
+def test_echo_offsets_leave_out_the_space_after_a_special_token(tmp_path):
+    vocab = Vocab("spm", words=(b" ",), add_bos=True)
+    executor = Executor(write_random_model(tmp_path / "m.gguf", vocab=vocab))
+    reply = executor.reply({"prompt": "a<|im_end|>b é"}, echo=True, logprobs=0, max_tokens=0)
+    assert json.loads(reply.logprobs)["text_offset"] == [0, 0, 0, 1, 11, 11, 12, 13, 13]

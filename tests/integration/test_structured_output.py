@@ -8,7 +8,7 @@ import pytest
 
 from batchmill_worker.executor import constraint
 from tests.support.executors import Executor, summary, token_ids
-from tests.support.tiny_models import Vocab, write_random_model
+from tests.support.tiny_models import THINKING, Vocab, write_random_model
 
 # Tokens that span JSON's punctuation, and that end inside a character.
 WORDS = (b'{"', b'":', b", ", b"  ", b"ab", b'"\xe4', b"\xb8\xad")
@@ -154,3 +154,38 @@ def test_the_schema_is_in_the_prompt_only_on_request(executor):
         )
     ]
     assert counts[0] == counts[1] < counts[2] == counts[3]
+
+
+def chain(length):
+    links = {f"{n}": {"items": {"$ref": f"#/$defs/{n + 1}"}} for n in range(length)}
+    return {"$ref": "#/$defs/0", "$defs": {**links, f"{length}": {"type": "null"}}}
+
+
+@pytest.mark.parametrize(
+    "fields",
+    [
+        {"guided_json": chain(22_000)},
+        {"guided_grammar": "start: " + "(" * 400_000 + '"a"' + ")" * 400_000},
+    ],
+    ids=["schema", "brackets"],
+)
+def test_the_deepest_structures_do_not_overflow_the_stack(tiny_model, fields):
+    (outcome,) = Executor(tiny_model).run(["Hi"], max_tokens=3, **fields)
+    assert outcome.error.code == "invalid_structure" if outcome.error else outcome.replies[0].tokens
+
+
+def test_thousands_of_choices(executor):
+    choices = [f'{n * 7919}"\\\n😀' for n in range(5000)]
+    assert {reply.text for reply in replies(executor, guided_choice=choices)} <= set(choices)
+
+
+def test_a_number_that_would_be_rounded_is_refused(executor):
+    (outcome,) = executor.run(["Hi"], guided_json={"enum": [2**53 + 1]})
+    assert "9007199254740993 is beyond 2^53" in outcome.error.message
+
+
+@pytest.mark.parametrize("text", ["a </think> b", "a▁b", "<b>ab"])
+def test_forced_text_is_exact_where_the_tokenizer_would_change_it(tmp_path, text):
+    vocab = Vocab("spm", user_defined=("<think>", "</think>", "<b>"), words=(b" ", b"ab"))
+    executor = Executor(write_random_model(tmp_path / "m.gguf", vocab=vocab, template=THINKING))
+    assert executor.reply({"prompt": "Hi"}, guided_choice=[text]).text == text

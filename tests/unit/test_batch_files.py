@@ -131,3 +131,7 @@ def test_output_keeps_text_exact_on_one_line_and_harmless_to_a_terminal():
     line = json_line(text).decode()
     assert json.loads(line) == text
     assert line.removesuffix("\n").isprintable()
+
+
+def test_a_plain_rows_list_of_one_prompt_is_a_user_message_too(read):
+    assert read('{"prompt": ["Hi"]}') == read('{"prompt": "Hi"}')

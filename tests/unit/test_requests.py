@@ -219,3 +219,16 @@ def test_sort_keys_put_prompts_with_a_shared_prefix_side_by_side():
     ordered = sorted(prompts, key=lambda prompt: sort_key(parse_request(prompt)))
     families = [prompt[120] for prompt in ordered]
     assert all(len(set(families[start : start + 10])) == 1 for start in range(0, 40, 10))
+
+
+@pytest.mark.parametrize("sign", [":", " ::="])
+def test_a_grammar_of_too_many_rules_is_refused_at_once(sign):
+    grammar = "".join(f'r{n}{sign} "a"\n  | "b:c"\n' for n in range(2000))
+    parse_request({"prompt": "x", "guided_grammar": grammar})
+    with pytest.raises(InputError, match="guided_grammar: has over 2,000 rules"):
+        parse_request({"prompt": "x", "guided_grammar": f"{grammar}start{sign} r0"})
+
+
+def test_a_messages_reasoning_goes_by_both_of_vllms_names():
+    turn = {"role": "assistant", "content": "a", "reasoning": "r", "tool_call_id": None}
+    assert parse_request({"messages": [turn], "priority": 0}).messages[0].reasoning_content == "r"

@@ -59,15 +59,16 @@ class InputFile:
         if self.dropped:
             fields = self._without_dropped(fields)
         prompt = fields.get("prompt")
+        text = prompt[0] if isinstance(prompt, list) and len(prompt) == 1 else prompt
         # Any other prompt is token ids, or is left for its own error.
         if (
             is_plain
             and not self.raw
-            and isinstance(prompt, str)
-            and prompt
+            and isinstance(text, str)
+            and text
             and fields.get("messages") is None
         ):
-            fields = {**fields, "prompt": None, "messages": [{"role": "user", "content": prompt}]}
+            fields = {**fields, "prompt": None, "messages": [{"role": "user", "content": text}]}
         try:
             return parse_request(fields, model=self.model, defaults=defaults)
         except UnknownFieldError as error:

@@ -201,4 +201,6 @@ def structure_of(request: Request) -> Structure | None:
     for name, structure in found.items():
         if len(structure.source) > values.MAX_STRUCTURE_LENGTH:
             raise ValueError(f"{name}: is over {values.MAX_STRUCTURE_LENGTH:,} characters")
+        if structure.rules > values.MAX_GRAMMAR_RULES:
+            raise ValueError(f"{name}: has over {values.MAX_GRAMMAR_RULES:,} rules")
     return next(iter(found.values()), None)

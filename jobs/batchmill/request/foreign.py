@@ -17,7 +17,9 @@ IDLE: Idle = {
     "stream_options": None,
     "parallel_tool_calls": None,
     "guided_decoding_backend": None,
+    "request_id": None,
     "stream": (False,),
+    "priority": (0,),
     "tools": ([],),
     "tool_choice": ("none", "auto"),
     "functions": ([],),
@@ -33,6 +35,15 @@ IDLE: Idle = {
     "length_penalty": (1,),
     "include_stop_str_in_output": (False,),
     "skip_special_tokens": (True,),
+    "spaces_between_special_tokens": (True,),
+    "include_reasoning": (True,),
+    "bad_words": ([],),
+    "allowed_token_ids": (),
+    "prompt_logprobs": (),
+    "truncate_prompt_tokens": (),
+    "chat_template": (),
+    "documents": ([],),
+    "guided_whitespace_pattern": (),
 }
 
 # Names that other programs use, and that spelling alone would not lead from.

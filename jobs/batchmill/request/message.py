@@ -13,6 +13,7 @@ _IDLE: Idle = {
     "audio": (),
     "function_call": (),
     "tool_calls": ([],),
+    "tool_call_id": (),
     "annotations": None,
 }
 
@@ -28,6 +29,10 @@ class Message(Part):
     @model_validator(mode="before")
     @classmethod
     def _leave_out_idle_fields(cls, fields: object) -> object:
+        if isinstance(fields, Mapping) and "reasoning" in fields:  # vLLM's other name for it
+            fields = dict(fields)
+            thought = fields.pop("reasoning")
+            fields["reasoning_content"] = fields.get("reasoning_content") or thought
         return without_idle(fields, _IDLE)
 
     @field_validator("content", mode="before")

@@ -1,6 +1,7 @@
 """The ways to ask for a structured reply: OpenAI's `response_format`, and vLLM's."""
 
 import json
+import re
 from functools import lru_cache
 from typing import Annotated, Any, Literal, NamedTuple, Self
 
@@ -18,6 +19,9 @@ from pydantic_core import from_json
 
 from batchmill.request.values import Idle, JsonObject, Part, Text, without_idle
 
+# The start of a definition, in Lark or GBNF.
+_RULE = re.compile(r"^[^:\n\"]+:", re.MULTILINE)
+
 
 class Structure(NamedTuple):
     """What a reply must match. Equal structures are compiled once."""
@@ -29,6 +33,10 @@ class Structure(NamedTuple):
     @classmethod
     def of(cls, kind: str, value: object) -> Self:
         return cls(kind, value if isinstance(value, str) else json.dumps(value, ensure_ascii=False))
+
+    @property
+    def rules(self) -> int:
+        return len(_RULE.findall(self.source)) if self.kind == "grammar" else 0
 
 
 _ANY_OBJECT = {"type": "object"}

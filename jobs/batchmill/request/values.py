@@ -8,6 +8,8 @@ from pydantic import AfterValidator, BaseModel, BeforeValidator, ConfigDict, Fie
 MAX_REQUEST_BYTES = 32 * 2**20
 MAX_JSON_DEPTH = 64
 MAX_STRUCTURE_LENGTH = 2**20
+# The time to compile a chain of rules grows with the square of its length.
+MAX_GRAMMAR_RULES = 2000
 MAX_STOPS = 64
 MAX_STOP_LENGTH = 1024
 MAX_CUSTOM_ID_LENGTH = 1024

@@ -2,7 +2,10 @@
 
 from __future__ import annotations
 
+import json
+import threading
 from collections.abc import Callable, Collection
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 from functools import cached_property, lru_cache
 
@@ -23,6 +26,10 @@ from batchmill_worker.executor.errors import JobError
 _COMPILED = 256
 # A schema that requires itself forces text for ever.
 _MAX_FORCED_BYTES = 2**16
+# llguidance follows a chain of `$ref`s by recursion. This holds the longest there can be.
+_STACK_BYTES = 2**30
+# It reads a schema's numbers as doubles.
+_MAX_EXACT = 2**53
 _LIMITS = LLParserLimits(verbose_errors=False)
 
 
@@ -55,7 +62,7 @@ class Grammars:
         self._end_tokens = end_tokens
         self._reserved = {*reserved, *end_tokens}
         self._tokenize = tokenize
-        self._compile = lru_cache(_COMPILED)(self._compile_anew)
+        self._compile = lru_cache(_COMPILED)(self._compile_on_a_deep_stack)
 
     def compile(self, structure: Structure) -> Grammar:
         if isinstance(compiled := self._compile(structure), str):
@@ -67,8 +74,30 @@ class Grammars:
     def _tokenizer(self) -> LLTokenizer:
         special = self._reserved | {token for token, piece in enumerate(self._pieces) if not piece}
         tokens = [b"<%d>" % t if t in special else piece for t, piece in enumerate(self._pieces)]
-        alphabet = _Alphabet(tokens, sorted(special), self._end_tokens[0], self._tokenize)
+        alphabet = _Alphabet(tokens, sorted(special), self._end_tokens[0], self._spell)
         return LLTokenizer(TokenizerWrapper(alphabet), eos_token=self._end_tokens)
+
+    def _spell(self, text: bytes) -> list[int]:
+        """Byte by byte, where the tokenizer would change the text or use a reserved token."""
+        tokens = self._tokenize(text)
+        is_exact = b"".join(self._pieces[token] for token in tokens) == text
+        if is_exact and self._reserved.isdisjoint(tokens):
+            return tokens
+        return [self._byte_tokens[byte] for byte in text if byte in self._byte_tokens]
+
+    @cached_property
+    def _byte_tokens(self) -> dict[int, int]:
+        usable = (pair for pair in enumerate(self._pieces) if pair[0] not in self._reserved)
+        return {piece[0]: token for token, piece in usable if len(piece) == 1}
+
+    def _compile_on_a_deep_stack(self, structure: Structure) -> Grammar | str:
+        with ThreadPoolExecutor(1) as pool:
+            usual = threading.stack_size(_STACK_BYTES)
+            try:
+                compiled = pool.submit(self._compile_anew, structure)
+            finally:
+                threading.stack_size(usual)
+            return compiled.result()
 
     def _compile_anew(self, structure: Structure) -> Grammar | str:
         if not self._end_tokens:
@@ -87,6 +116,7 @@ class Grammars:
 def _source(structure: Structure) -> str:
     kind, source = structure
     if kind == "json":
+        json.loads(source, parse_int=_check_exact)
         # Fixed white space cannot eat the budget, and lets a grammar force whole keys.
         return LLMatcher.grammar_from_json_schema(
             source,
@@ -101,7 +131,16 @@ def _source(structure: Structure) -> str:
         )
     if kind == "regex":
         return LLMatcher.grammar_from_lark(f"start: /{regex_to_lark(source, 'd')}/")
-    return grammar_from("choice" if kind == "choice" else "grammar", source)
+    if kind == "choice":
+        # As one terminal, since a rule may have no more than 2,000 branches.
+        choices = (json.dumps(choice, ensure_ascii=False) for choice in json.loads(source))
+        return LLMatcher.grammar_from_lark(f"start: CHOICE\nCHOICE: {' | '.join(choices)}")
+    return grammar_from("grammar", source)
+
+
+def _check_exact(digits: str) -> None:
+    if abs(int(digits)) > _MAX_EXACT:
+        raise ValueError(f"{digits:.40} is beyond 2^53; leave that bound out, or use a string")
 
 
 def _fault(matcher: LLMatcher) -> str:

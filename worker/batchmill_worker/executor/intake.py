@@ -68,6 +68,14 @@ class Intake:
         request = self._request(assignment.body)
         prompt = self._prompts.build(request, assignment.created_at)
         rules = self._rules(request, prompt, assignment.budget or budget_of(request))
+        is_scored = request.echo and rules.top_logprobs is not None
+        # What a worker with more context has made is kept, and ends as `context`.
+        if rules.room < (rules.max_tokens != 0) and (is_scored or not assignment.saved):
+            raise JobError(
+                "context_length_exceeded",
+                f"the prompt has {len(prompt.tokens)} tokens, which leaves no room for a reply in "
+                f"the context of {self._context}; shorten it or raise --context and --kv-cache",
+            )
         generations = self._generations(request, prompt, rules, assignment.seed)
         for saved in assignment.saved:
             generations[saved.index].resume(saved)
@@ -88,18 +96,11 @@ class Intake:
         return job
 
     def _rules(self, request: Request, prompt: Prompt, budget: int | None) -> Rules:
-        room = self._context - len(prompt.tokens)
-        if room < (budget != 0):
-            raise JobError(
-                "context_length_exceeded",
-                f"the prompt has {len(prompt.tokens)} tokens, which leaves no room for a reply in "
-                f"the context of {self._context}; shorten it or raise --context and --kv-cache",
-            )
         ends_at_markers = request.messages and not (request.ignore_eos or structure_of(request))
         top = top_logprobs_of(request)
         return Rules(
             pieces=self._pieces,
-            room=room,
+            room=self._context - len(prompt.tokens),
             max_tokens=budget,
             min_tokens=request.min_tokens or 0,
             end_tokens=self._end_tokens.union(request.stop_token_ids or ()),

@@ -54,7 +54,7 @@ def of_completion(spell: Spell, job: Job, generation: Generation) -> str:
             "tokens": [name(scored.token) for scored in tokens],
             "token_logprobs": [scored.logprob for scored in tokens],
             "top_logprobs": [likeliest(scored) for scored in tokens],
-            "text_offset": [max(0, scored.offset) for scored in tokens],
+            "text_offset": [scored.offset for scored in tokens],
         }
     )
 
@@ -62,12 +62,22 @@ def of_completion(spell: Spell, job: Job, generation: Generation) -> str:
 def _prompt(spell: Spell, job: Job, generation: Generation) -> Iterator[_Scored]:
     if job.scores is None:
         return
-    pieces = list(map(spell, job.prompt))
-    # Counted from the end: the tokenizer may have put BOS or a space before the prompt.
-    start = len(generation.rules.echo) - len(b"".join(pieces).decode(errors="replace"))
     records = [(None, []), *_records(job.scores.records, generation)]
-    for token, offset, record in zip(job.prompt, _offsets(pieces, start), records, strict=True):
+    offsets = _offsets_in(generation.rules.echo, map(spell, job.prompt))
+    for token, offset, record in zip(job.prompt, offsets, records, strict=True):
         yield _Scored(token, offset, *record)
+
+
+def _offsets_in(text: str, pieces: Iterable[bytes]) -> Iterator[int]:
+    """A tokenizer may add BOS, and add or drop white space beside a special token."""
+    decoder, offset = codecs.getincrementaldecoder("utf-8")("replace"), 0
+    for part in map(decoder.decode, pieces):
+        if not text.startswith(part, offset):
+            part = part.removeprefix(" ")
+        while not text.startswith(part, offset) and text[offset : offset + 1].isspace() and offset:
+            offset += 1
+        yield offset
+        offset += len(part) * text.startswith(part, offset)
 
 
 def _answer(generation: Generation) -> Iterator[_Scored]:
