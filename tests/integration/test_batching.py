@@ -123,3 +123,19 @@ def test_no_step_exceeds_the_batch_size(tiny_model, steps):
     assert_greedy(tiny_model, prompt, reply)
     with pytest.raises(SetupError, match="--batch-size 2 has no token for each of --parallel 4"):
         Executor(tiny_model, batch_size=2)
+
+
+@pytest.mark.parametrize(("parallel", "batch_size"), [(3, 3), (3, 4), (128, 512), (256, 512)])
+def test_moving_cells_together_changes_no_reply(tiny_model, monkeypatch, parallel, batch_size):
+    loads, load = [], llama.lib.llama_state_seq_set_data
+    monkeypatch.setattr(
+        llama.lib, "llama_state_seq_set_data", lambda *a: loads.append(1) or load(*a)
+    )
+    executor = Executor(
+        tiny_model, parallel=parallel, batch_size=batch_size, kv_cache=768, drafts=False
+    )
+    prompts = [letters(0, 300) + letters(n, 20 * n) for n in range(1, 4)]
+    outcomes = executor.run([{"prompt": p} for p in prompts], max_tokens=100, ignore_eos=True)
+    assert bool(loads) == (parallel < min(256, batch_size))
+    for prompt, outcome in zip(prompts, outcomes, strict=True):
+        assert_greedy(tiny_model, prompt, outcome.replies[0], ENDS)

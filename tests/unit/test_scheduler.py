@@ -105,6 +105,14 @@ def test_a_step_has_equally_many_tokens_of_each_of_its_sequences():
     assert backend.steps == [[8]] * 6 + [[4, 4], [4]] + [[1, 1, 1]] * 2
 
 
+def test_relatives_behind_a_long_prefix_share_a_step_whatever_their_lengths():
+    backend, engine = make(4, 2000, batch_size=512)
+    prompts = [[1] * 300 + [2 + n] * length for n, length in enumerate([5, 50, 20, 31])]
+    engine.add(job(n, prompt, context=999, max_tokens=1) for n, prompt in enumerate(prompts))
+    drain(engine)
+    assert [sorted(step) for step in backend.steps] == [[305], [20, 31, 50]]
+
+
 def test_a_freed_slot_is_filled_while_the_others_go_on():
     _, engine = make(2, 1000)
     budgets = [50, 2, 2, 2]

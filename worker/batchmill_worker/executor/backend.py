@@ -53,4 +53,7 @@ class Backend(Protocol):
     def share(self, source: int, target: int, length: int) -> None:
         """Give the empty `target` the first `length` cells of `source`, without copying."""
 
+    def pack(self, spans: list[tuple[int, int]]) -> None:
+        """Where it helps, put each slot's cells from a position on together. None is shared."""
+
     def truncate(self, slot: int, length: int) -> None: ...

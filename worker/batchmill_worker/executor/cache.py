@@ -11,6 +11,9 @@ from batchmill_worker.executor.backend import Backend
 
 # An idle prefix gives way from its end, but by enough to last some steps.
 _MIN_EVICTION = 64
+# Sequences that grow together take their cells in turns, which a CPU reads slowly. So after this
+# many such steps, each one's new cells are moved together.
+_PACK_STEPS = 64
 
 
 class Match(NamedTuple):
@@ -42,6 +45,7 @@ class Cache:
         self._reuse = reuse
         self.cells = cells
         self.used = 0
+        self._unpacked_steps = 0
         self._tokens = [array("i") for _ in range(slots)]
         self._lengths = [0] * slots
         # How many leading cells two different slots have in common.
@@ -76,6 +80,10 @@ class Cache:
             self._idle.append(match.source)
         return self._fill(tokens, match.source, match.length)
 
+    def shared(self, first: int, second: int) -> int:
+        """How many leading cells two different slots have in common."""
+        return int(self._shared[first, second])
+
     def snapshot(self, source: int) -> None:
         """Keep a busy slot as it is now in an idle one, if there is any."""
         if self._idle:
@@ -86,6 +94,15 @@ class Cache:
         """Note that the backend has computed the slot's next `count` tokens."""
         self._lengths[slot] += count
         self.used += count
+
+    def pack_now_and_then(self, slots: list[int]) -> None:
+        """To be called after each step, with its slots."""
+        self._unpacked_steps += len(slots) > 1
+        if self._unpacked_steps >= _PACK_STEPS:
+            self._unpacked_steps = 0
+            shared, ends = self._shared.max(axis=1).tolist(), self._lengths
+            starts = {slot: max(shared[slot], ends[slot] - _PACK_STEPS) for slot in slots}
+            self._backend.pack([span for span in starts.items() if span[1] < ends[span[0]]])
 
     def release(self, slot: int, keep: int) -> None:
         """Make the slot idle, with at most `keep` tokens left in it."""

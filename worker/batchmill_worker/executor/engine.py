@@ -24,7 +24,7 @@ class Engine:
         # A recurrent state cannot take a wrong guess back.
         self._drafts = drafts and not backend.has_state
         self._cache = Cache(backend, sizes.kv_cache, reuse=prefix_reuse)
-        policy = StepPolicy(backend.batch_size, backend.max_outputs)
+        policy = StepPolicy(backend, self._cache)
         self.scheduler = Scheduler(self._cache, policy, sizes.parallel)
         self._chooser = Chooser(sizes.threads)
         self.jobs: dict[AttemptKey, Job] = {}
@@ -58,6 +58,7 @@ class Engine:
         self._advance(askers, logits)
         for sequence in filter(None, askers):
             self._finish_if_ended(sequence)
+        self._cache.pack_now_and_then([sequence.slot for sequence, _ in step])
         return self._ended
 
     def checkpoints(self) -> list[Checkpoint]:

@@ -18,7 +18,7 @@ from llama_cpp._ggml import libggml
 from batchmill_worker.executor.backend import Chunk, Logits
 from batchmill_worker.executor.errors import SetupError
 from batchmill_worker.executor.protocol import KvType, Sizes
-from batchmill_worker.executor.sizing import Footprint, slots_for
+from batchmill_worker.executor.sizing import MAX_SLOTS, Footprint, slots_for
 
 # The binding's own annotations do not describe its opaque pointers.
 lib: Any = llama_cpp
@@ -29,6 +29,7 @@ _GPU_DEVICE_TYPES = (1, 2)  # discrete, integrated
 _NO_ROOM = 1
 # Scoring a prompt takes a row of logits for each token.
 _MIN_OUTPUTS = 128
+_STATE_HEADER_BYTES = 64
 # The ggml type, and the bytes of one number.
 _KV_TYPES = {
     "f16": (lib.GGML_TYPE_F16, 2),
@@ -249,7 +250,11 @@ class Context:
         self.has_state = model.has_state
         self.slots = slots_for(sizes.parallel, self.has_state)
         self.max_outputs: int = min(max(self.slots, _MIN_OUTPUTS), params.n_batch)
-        params.n_seq_max, params.n_outputs_max = self.slots, self.max_outputs
+        # On a GPU, `pack` would make a transfer of each cell. It needs a slot to itself.
+        self._packs = not model.on_gpu and self.slots < min(MAX_SLOTS, params.n_batch)
+        self._packs &= not (self.has_state or lib.llama_model_n_swa(model.handle))
+        params.n_seq_max = self.slots + self._packs
+        params.n_outputs_max = max(self.max_outputs, params.n_seq_max)
         params.n_threads = params.n_threads_batch = sizes.threads
         params.kv_unified = True
         # On wherever the device has it. Forcing it would move attention to the CPU elsewhere.
@@ -274,6 +279,11 @@ class Context:
         # A broken device or build must fail here, and not be blamed on one job after another.
         self.decode([Chunk(0, 0, [0], outputs=0)])
         lib.llama_synchronize(self._handle)
+        if self._packs:
+            # Only in a plain cache is a cell the keys and values of one token, and nothing else.
+            plain = model.footprint(sizes.kv_type).cell_bytes
+            headers = _STATE_HEADER_BYTES * (1 + lib.llama_model_n_layer(model.handle))
+            self._packs = 0 <= self.state_bytes(0) - plain <= headers
         self.truncate(0, 0)
 
     def decode(self, chunks: list[Chunk]) -> Logits | None:
@@ -308,6 +318,24 @@ class Context:
         # A state is shared whole, and some architectures abort when given a range.
         span = (-1, -1) if self.has_state else (0, length)
         lib.llama_memory_seq_cp(self._memory, source, target, *span)
+
+    def pack(self, spans: list[tuple[int, int]]) -> None:
+        """Cells that are saved and loaded again take the first free places, one after another."""
+        if not self._packs:
+            return
+        saved, spare = [], self.slots
+        for slot, start in spans:
+            lib.llama_memory_seq_cp(self._memory, slot, spare, start, -1)
+            state = (ctypes.c_uint8 * self.state_bytes(spare))()
+            lib.llama_state_seq_get_data(self._handle, state, len(state), spare)
+            self.truncate(spare, 0)
+            self.truncate(slot, start)
+            saved.append((slot, state))
+        for slot, state in saved:
+            if not lib.llama_state_seq_set_data(self._handle, state, len(state), spare):
+                raise RuntimeError(f"llama.cpp cannot load cells again: {_cause()}")
+            lib.llama_memory_seq_cp(self._memory, spare, slot, -1, -1)
+            self.truncate(spare, 0)
 
     def truncate(self, slot: int, length: int) -> None:
         if not lib.llama_memory_seq_rm(self._memory, slot, length, -1):

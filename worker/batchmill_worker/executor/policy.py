@@ -1,26 +1,40 @@
 """The shape of each step."""
 
+from batchmill_worker.executor.backend import Backend
+from batchmill_worker.executor.cache import Cache
 from batchmill_worker.executor.sequence import Sequence
 
 # Longer runs go first, but for this many tokens at a stretch; then every sequence gets its turn.
 _STRETCH = 4096
 # A step is as cheap for each token as it gets once it is this full.
 _FULL = 0.75
+# llama.cpp's CPU attention takes this many tokens together, if they attend over the same cells,
+# and is then three times as fast.
+_TILE = 64
+# Behind a shorter prefix than this, attention costs too little for the shape to matter.
+_LONG_PREFIX = 256
+# A step of relatives holds this many times its fixed cost. In a larger one, each token would pass
+# over too many cells of the others.
+_AMORTIZED = 64
 
 Step = list[tuple[Sequence, int]]
 """Sequences, each with the number of its tokens to compute."""
 
 
-class StepPolicy:
-    """A step has equally many tokens of each of its sequences, and as many in all as that allows.
+def tokens_in(step: Step) -> int:
+    return sum(count for _, count in step)
 
-    In a unified cache, llama.cpp keeps attention within each sequence's own cells only in such a
-    step. Any other mix attends over all their cells together.
+
+class StepPolicy:
+    """A step has equally many tokens of each of its sequences, unless they share most cells.
+
+    In a unified cache, llama.cpp keeps attention within each sequence's own cells only in an even
+    step. Any other attends over all their cells together, which suits only close relatives.
     """
 
-    def __init__(self, batch_size: int, max_outputs: int) -> None:
-        self._batch_size = batch_size
-        self._max_outputs = max_outputs
+    def __init__(self, backend: Backend, cache: Cache) -> None:
+        self._backend = backend
+        self._cache = cache
         self._since_all = 0
 
     def shape(self, running: list[Sequence]) -> Step:
@@ -30,26 +44,49 @@ class StepPolicy:
     def _choose(self, running: list[Sequence]) -> Step:
         behind = [sequence for sequence in running if sequence.ready > 1]
         if behind and (self._since_all < _STRETCH or len(running) == 1):
-            step = self._fullest(behind, running)
+            step = self._catch_up(behind, running)
             if step:
-                self._since_all += len(step) * step[0][1]
+                self._since_all += tokens_in(step)
                 return step
         self._since_all = 0
         return [(sequence, 1) for sequence in running]
 
-    def _fullest(self, behind: list[Sequence], running: list[Sequence]) -> Step:
+    def _catch_up(self, behind: list[Sequence], running: list[Sequence]) -> Step:
         """Empty where one token of every sequence is more."""
-        to_beat = len(running)
+        backend, to_beat = self._backend, len(running)
         top = max(sequence.job.priority for sequence in behind)
         if any(sequence.job.priority < top for sequence in running):
             behind, to_beat = [s for s in behind if s.job.priority == top], 0
         # Each token of a prompt that is being scored is an output.
-        size = self._max_outputs if any(s.job.is_scoring for s in behind) else self._batch_size
-        lengths = sorted((min(sequence.ready, size) for sequence in behind), reverse=True)
-        total, length = max(
-            (min(length * min(count, size // length), size * _FULL), length)
-            for count, length in enumerate(lengths, 1)
-        )
-        if total < min(to_beat, size * _FULL):
-            return []
-        return [(s, length) for s in behind if s.ready >= length][: size // length]
+        size = backend.max_outputs if any(s.job.is_scoring for s in behind) else backend.batch_size
+        most = min(size, _AMORTIZED * backend.step_cost)
+        first = behind[0]
+        if first.computed >= _LONG_PREFIX and first.ready < most and not backend.has_state:
+            relatives = self._relatives(behind, most)
+            if tokens_in(relatives) >= _TILE:
+                return relatives
+        return _even(behind, size, to_beat)
+
+    def _relatives(self, behind: list[Sequence], size: int) -> Step:
+        """The first, and those whose cells are mostly its cells."""
+        step: Step = []
+        first = behind[0]
+        foreign = first.computed // 2
+        for sequence in behind:
+            shared = self._cache.shared(first.slot, sequence.slot)
+            apart = 0 if sequence is first else sequence.computed - shared
+            if size and apart <= foreign:
+                step.append((sequence, min(sequence.ready, size)))
+                size, foreign = size - step[-1][1], foreign - apart
+        return step
+
+
+def _even(behind: list[Sequence], size: int, to_beat: int) -> Step:
+    lengths = sorted((min(sequence.ready, size) for sequence in behind), reverse=True)
+    total, length = max(
+        (min(length * min(count, size // length), size * _FULL), length)
+        for count, length in enumerate(lengths, 1)
+    )
+    if total < min(to_beat, size * _FULL):
+        return []
+    return [(s, length) for s in behind if s.ready >= length][: size // length]

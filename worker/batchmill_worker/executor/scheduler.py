@@ -7,7 +7,7 @@ from itertools import count
 from batchmill_worker.executor.cache import Cache, Match
 from batchmill_worker.executor.forecast import Forecast
 from batchmill_worker.executor.job import Job
-from batchmill_worker.executor.policy import Step, StepPolicy
+from batchmill_worker.executor.policy import Step, StepPolicy, tokens_in
 from batchmill_worker.executor.scores import PromptScores
 from batchmill_worker.executor.sequence import Sequence
 
@@ -44,7 +44,7 @@ class Scheduler:
         self._admit()
         while True:
             step = self._policy.shape(self.running)
-            if self.cache.make_room(len(step) * step[0][1]):
+            if self.cache.make_room(tokens_in(step)):
                 return step
             self._free_cells()
 

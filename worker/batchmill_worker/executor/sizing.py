@@ -12,7 +12,7 @@ _GPU_MEMORY_SHARE = 0.85
 _CPU_MEMORY_SHARE = 0.4
 # llama.cpp zeroes the whole cache at start, so on a CPU it takes no more than is likely used.
 _CPU_TOKENS_PER_JOB = 1024
-_MAX_SLOTS = 256
+MAX_SLOTS = 256
 # Beyond those that run, to keep the recurrent states of shared prefixes.
 _SPARE_STATE_SLOTS = 2
 
@@ -25,7 +25,7 @@ class Footprint(NamedTuple):
 
 
 def slots_for(parallel: int, has_state: bool) -> int:
-    return min(_MAX_SLOTS, parallel + _SPARE_STATE_SLOTS * has_state)
+    return min(MAX_SLOTS, parallel + _SPARE_STATE_SLOTS * has_state)
 
 
 def choose_sizes(options: Options, machine: Machine, trained: int, footprint: Footprint) -> Sizes:
