@@ -2,7 +2,6 @@
 
 import argparse
 import pickle
-import statistics
 import time
 
 from batchmill_worker.executor.engine import Engine
@@ -10,13 +9,12 @@ from batchmill_worker.executor.machine import usable_cores
 from batchmill_worker.executor.protocol import Sizes
 from benchmarks.scripted import FixedBackend, made_up_logits, make_job
 
-SEQUENCES, VOCABULARY, TOKENS = 256, 152_000, 64
+SEQUENCES, VOCABULARY, TOKENS = 256, 152_000, 128
 SETTINGS = {
     "greedy": {"temperature": 0},
     "top-k 40, top-p 0.95": {"temperature": 0.8, "top_k": 40, "top_p": 0.95},
     "OpenAI's defaults": {},
     "top-p 0.95": {"top_p": 0.95},
-    "top-p 0.5": {"top_p": 0.5},
 }
 # The likeliest token has a chance of 61% in the first, and of 13% in the second.
 SLOPES = {"peaked": 2.0, "flat": 1.1}
@@ -27,12 +25,12 @@ def microseconds(backend: FixedBackend, threads: int, fields: dict) -> float:
     pieces = [b" word%d" % token for token in range(VOCABULARY)]
     engine = Engine(backend, Sizes(SEQUENCES, 4096, 2**20, threads))
     engine.add(make_job(n, [n, 1], pieces, TOKENS, **fields) for n in range(SEQUENCES))
-    backend.seconds, steps, start = 0, 0, time.perf_counter()
+    steps, start = 0, time.perf_counter()
     while engine.jobs:
         pickle.dumps(engine.step())
         if (steps := steps + 1) % 50 == 0:
             pickle.dumps(engine.checkpoints())
-    return (time.perf_counter() - start - backend.seconds) / engine.generated_tokens * 1e6
+    return (time.perf_counter() - start) / engine.generated_tokens * 1e6
 
 
 def main() -> None:
@@ -42,8 +40,8 @@ def main() -> None:
     backends = [FixedBackend(made_up_logits(SEQUENCES, VOCABULARY, s)) for s in SLOPES.values()]
     print(f"{'µs a token':<24}" + "".join(f"{name:>8}" for name in SLOPES))
     for name, fields in SETTINGS.items():
-        runs = ([microseconds(backend, threads, fields) for _ in range(3)] for backend in backends)
-        print(f"{name:<24}" + "".join(f"{statistics.median(run):>8.0f}" for run in runs))
+        runs = (microseconds(backend, threads, fields) for backend in backends)
+        print(f"{name:<24}" + "".join(f"{run:>8.0f}" for run in runs))
 
 
 if __name__ == "__main__":

@@ -1,6 +1,5 @@
 """A backend that computes nothing, and jobs to run on it."""
 
-import time
 from array import array
 from threading import Event
 
@@ -26,17 +25,12 @@ class FixedBackend:
     def __init__(self, logits: np.ndarray) -> None:
         self.slots = self.max_outputs = len(logits)
         self.lull = Event()
-        self._source, self._logits = logits, logits.copy()
-        self.seconds = 0.0
+        self._logits = logits
         self.computed = 0
 
     def decode(self, chunks):
-        start = time.perf_counter()
-        rows = sum(chunk.outputs for chunk in chunks)
         self.computed += sum(len(chunk.tokens) for chunk in chunks)
-        self._logits[:rows] = self._source[:rows]
-        self.seconds += time.perf_counter() - start
-        return self._logits[:rows]
+        return self._logits[: sum(chunk.outputs for chunk in chunks)]
 
     def has_prefix(self, slot):
         return True

@@ -15,12 +15,15 @@ from functools import partial
 from pathlib import Path
 
 from batchmill import Request
+from batchmill_worker.executor.llama import detect_gpus
 from batchmill_worker.executor.machine import usable_cores
 from benchmarks.engines import Run, body_of
 from tests.support.servers import free_port
 
-FLAGS = (("--kv-unified",), ("--cache-ram", "0"), ("--backend-sampling",))
-"""Each is tried on top of the best so far."""
+# Each is tried on top of the best so far.
+_FLAGS = [("--kv-unified",), ("--cache-ram", "0")]
+_FEW_SLOTS_FLAGS, _FEW_SLOTS = [("--spec-type", "ngram-simple")], 8
+_GPU_FLAGS = [("--backend-sampling",), ("--ubatch-size", "2048")]
 _FIRST_SLOTS, _MAX_SLOTS = 16, 256
 
 
@@ -61,7 +64,7 @@ class Server:
                 process.wait()
 
     def tuned(self, requests: list[Request]) -> "Server":
-        """Double or halve the slots while that is faster, then try each of `FLAGS`."""
+        """Double or halve the slots while that is faster, then try each flag."""
         best, seconds = self, math.inf
 
         def is_better(server: Server) -> bool:
@@ -80,7 +83,8 @@ class Server:
         slots = first
         while best.slots <= slots > 1 and is_better(replace(self, slots=(slots := slots // 2))):
             pass
-        for flags in FLAGS:
+        more = _FEW_SLOTS_FLAGS * (best.slots <= _FEW_SLOTS) + _GPU_FLAGS * bool(detect_gpus())
+        for flags in _FLAGS + more:
             is_better(replace(best, flags=best.flags + flags))
         return best
 

@@ -16,7 +16,7 @@ from batchmill_worker.executor.columns import Columns, top_tokens
 # Each succeeds with a chance of at least one in the columns' depth, so 2% of rows fail them all.
 _TRIALS = 128
 # Past this share of the columns, to gather them costs more than a pass over all.
-_FEW_COLUMNS = 1 / 16
+_FEW_COLUMNS = 1 / 4
 _BLOCK = 256
 
 Key = tuple[int, int]

@@ -45,7 +45,7 @@ def draft(sequences: list[array[int]], step_cost: int, most: int) -> list[list[i
     `step_cost` is what a step costs before its first token, in tokens.
     """
     count = len(sequences)
-    if count > 2 * step_cost or not (longest := min(_LONGEST, most // count)):
+    if (longest := min(_LONGEST, most // count)) < 1:
         return None
     matches = [look_up(tokens) for tokens in sequences]
     if max(length for _, length in matches) < 2:

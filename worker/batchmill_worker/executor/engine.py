@@ -21,8 +21,8 @@ class Engine:
     ) -> None:
         self._backend = backend
         self.lull = backend.lull
-        # A recurrent state cannot take a wrong guess back.
-        self._drafts = drafts and not backend.has_state
+        # More sequences fill a step anyway, and a recurrent state cannot take a wrong guess back.
+        self._most_to_draft = 2 * backend.step_cost if drafts and not backend.has_state else 0
         self._cache = Cache(backend, sizes.kv_cache, reuse=prefix_reuse)
         policy = StepPolicy(backend, self._cache)
         self.scheduler = Scheduler(self._cache, policy, sizes.parallel)
@@ -77,8 +77,10 @@ class Engine:
 
     def _step_with_drafts(self, step: Step) -> bool:
         """False if nothing was done."""
+        if len(step) > self._most_to_draft:
+            return False
         backend, sequences = self._backend, [sequence for sequence, _ in step]
-        if not self._drafts or any(s.pending > 1 or s.job.is_scoring for s in sequences):
+        if any(sequence.pending > 1 or sequence.job.is_scoring for sequence in sequences):
             return False
         room = min(backend.max_outputs, self._cache.cells - self._cache.used) - len(step)
         if not (guesses := draft([s.tokens for s in sequences], backend.step_cost, room)):
