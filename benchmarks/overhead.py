@@ -2,6 +2,7 @@
 
 import argparse
 import pickle
+import statistics
 import time
 
 from batchmill_worker.executor.engine import Engine
@@ -40,8 +41,8 @@ def main() -> None:
     backends = [FixedBackend(made_up_logits(SEQUENCES, VOCABULARY, s)) for s in SLOPES.values()]
     print(f"{'µs a token':<24}" + "".join(f"{name:>8}" for name in SLOPES))
     for name, fields in SETTINGS.items():
-        runs = (microseconds(backend, threads, fields) for backend in backends)
-        print(f"{name:<24}" + "".join(f"{run:>8.0f}" for run in runs))
+        runs = ([microseconds(backend, threads, fields) for _ in range(3)] for backend in backends)
+        print(f"{name:<24}" + "".join(f"{statistics.median(run):>8.0f}" for run in runs))
 
 
 if __name__ == "__main__":

@@ -109,7 +109,9 @@ def lead(ours: Run, peer: Run) -> float:
         print("NOT THE SAME WORK: the two read different prompts")
     if abs(more := ours.completion_tokens / peer.completion_tokens - 1) > 0.05:
         print(f"the replies differ in length: {OURS} wrote {more:+.0%}")
-    return min(peer.seconds / ours.seconds, ours.rate / peer.rate)
+    leads = peer.seconds / ours.seconds, ours.rate / peer.rate
+    print(f"lead over {PEER}: {leads[0]:.2f}x in time, {leads[1]:.2f}x in tokens/s", flush=True)
+    return min(leads)
 
 
 def main() -> None:
@@ -125,9 +127,8 @@ def main() -> None:
             rates[file.stem] = {engine: run.rate for engine, run in medians.items()}
             if PEER in medians:
                 leads.append(lead(medians[OURS], medians[PEER]))
-                print(f"lead over {PEER}: {leads[-1]:.2f}x", flush=True)
     if len(leads) > 1:
-        print(f"\ngeometric mean of the leads: {statistics.geometric_mean(leads):.2f}x")
+        print(f"\ngeometric mean of the lesser leads: {statistics.geometric_mean(leads):.2f}x")
     if arguments.chart:
         gpus = " + ".join(gpu.name for gpu in llama.detect_gpus())
         title = f"Tokens generated a second, on {gpus or f'{usable_cores()} CPU cores'}"
