@@ -21,6 +21,12 @@ from tests.support.stores import query
 _TOTALS = "count(DISTINCT job_id), sum(prompt_tokens), sum(prompt_tokens - cached_tokens)"
 _TOTALS += " AS prefilled, sum(completion_tokens) AS completion FROM results"
 
+# The fields that each can honour. Either is left out for a file with any other.
+_COMMON = {"messages", "prompt", "model", "max_tokens", "max_completion_tokens", "stop", "seed"}
+_COMMON |= {"temperature", "top_k", "top_p", "min_p", "logit_bias", "ignore_eos", "repeat_penalty"}
+LOOP_FIELDS = _COMMON | {"presence_penalty", "frequency_penalty", "response_format"}
+SERVER_FIELDS = LOOP_FIELDS | {"n", "logprobs", "top_logprobs", "chat_template_kwargs"}
+
 
 class Run(NamedTuple):
     """From the first request to the last result, with the model already loaded."""
@@ -47,6 +53,8 @@ def body_of(request: Request) -> dict:
     fields = request.model_dump(
         mode="json", by_alias=True, exclude_none=True, exclude={"custom_id", "metadata"}
     )
+    if "repetition_penalty" in fields:
+        fields["repeat_penalty"] = fields.pop("repetition_penalty")
     return {"temperature": 1, "top_p": 1, "top_k": 0, "min_p": 0} | fields
 
 

@@ -33,6 +33,7 @@ class Server:
     model: Path
     context: int
     """Of each slot."""
+    kv_type: str = "f16"
     slots: int = 1
     flags: tuple[str, ...] = ()
 
@@ -45,6 +46,7 @@ class Server:
         command = [self.program, "--model", self.model, "--host", "127.0.0.1", "--port", port]
         command += ["--threads", usable_cores(), "--threads-http", self.slots + 2, "--offline"]
         command += ["--n-gpu-layers", 999, "--ctx-size", self.context * self.slots]
+        command += ["--cache-type-k", self.kv_type, "--cache-type-v", self.kv_type]
         with tempfile.TemporaryFile() as log:
             process = subprocess.Popen([*map(str, command), *str(self).split()], stderr=log)
             timer = threading.Timer(min(give_up_after, threading.TIMEOUT_MAX), process.kill)

@@ -1,8 +1,10 @@
 """batchmill beside llama-server and a plain `Llama` loop, on the same model, files and threads."""
 
 import argparse
+import hashlib
 import json
 import os
+import re
 import shlex
 import statistics
 import sys
@@ -48,10 +50,16 @@ def parse_arguments() -> argparse.Namespace:
     return arguments
 
 
-def best_server(server: Server, requests: list[Request], name: str, kept: Path | None) -> Server:
+def hardware() -> str:
+    return " + ".join(gpu.name for gpu in llama.detect_gpus()) or f"{usable_cores()} CPU cores"
+
+
+def best_server(server: Server, requests: list[Request], file: Path, kept: Path | None) -> Server:
+    setting = file.read_bytes() + f"{server!r} {hardware()}".encode()
+    name = f"{file.stem}-{hashlib.sha256(setting).hexdigest()[:8]}"
     known = json.loads(kept.read_text()) if kept and kept.exists() else {}
     if name not in known:
-        print(f"finding llama-server's best flags for {name}", file=sys.stderr)
+        print(f"finding llama-server's best flags for {file.stem}", file=sys.stderr)
         best = server.tuned(requests)
         known[name] = [best.slots, *best.flags]
         if kept:
@@ -68,13 +76,22 @@ def measure(model: Path, file: Path, arguments: argparse.Namespace) -> dict[str,
     runners: dict[str, Callable[[], Run | None]] = {
         OURS: partial(engines.run_batchmill, model, file, arguments.options)
     }
-    if arguments.server:
+    fields = {name for request in requests for name in engines.body_of(request)}
+
+    def can_run(engine: str, known: set[str]) -> bool:
+        if unknown := sorted(fields - known):
+            print(f"{engine} is left out: it cannot honour {', '.join(unknown)}", file=sys.stderr)
+        return not unknown
+
+    title += "".join(f"; {OURS} {shlex.join(arguments.options)}" for _ in arguments.options[:1])
+    if arguments.server and can_run(PEER, engines.SERVER_FIELDS):
+        kv_type = re.search(r"--kv-type[ =](\w+)|$", " ".join(arguments.options))[1] or "f16"
         budgets = (budget_of(request) or _UNBOUNDED_REPLY for request in requests)
         context = max(len(p) + budget for p, budget in zip(prompts, budgets, strict=True))
-        server = Server(arguments.server, model, -(-(context + 8) // 256) * 256)
-        server = best_server(server, requests, file.stem, arguments.tuned)
+        server = Server(arguments.server, model, -(-(context + 8) // 256) * 256, kv_type)
+        server = best_server(server, requests, file, arguments.tuned)
         runners[PEER], title = partial(server.run, requests), f"{title}; {PEER} {server}"
-    if arguments.loop_seconds:
+    if arguments.loop_seconds and can_run(LOOP, engines.LOOP_FIELDS):
         runners[LOOP] = partial(engines.run_loop, model, file, arguments.loop_seconds)
     for count in arguments.workers:
         name = f"{count} worker" + "s" * (count > 1)
@@ -85,7 +102,7 @@ def measure(model: Path, file: Path, arguments: argparse.Namespace) -> dict[str,
             runs[name].append(runner() or sys.exit(f"{name} failed on {file}"))
     print(f"\n{title}\n{_HEADER}")
     medians = {name: report(name, its_runs) for name, its_runs in runs.items()}
-    if arguments.server and (bench := arguments.server.with_name("llama-batched-bench")).exists():
+    if PEER in medians and (bench := arguments.server.with_name("llama-batched-bench")).exists():
         seconds = limits.batched_bench(bench, model, medians[OURS], tree)
         print(f"{'batched-bench':<14}{seconds:>8.1f}")
     return medians
@@ -103,10 +120,13 @@ def report(name: str, runs: list[Run]) -> Run:
     return run
 
 
-def lead(ours: Run, peer: Run) -> float:
+def lead(ours: Run, peer: Run) -> float | None:
     """The lesser of the leads in time and in tokens a second, so reply lengths gain us nothing."""
     if (ours.jobs, ours.prompt_tokens) != (peer.jobs, peer.prompt_tokens):
-        print("NOT THE SAME WORK: the two read different prompts")
+        print("no lead is given, since the two read different prompts")
+        return None
+    if not ours.completion_tokens:
+        return peer.seconds / ours.seconds
     if abs(more := ours.completion_tokens / peer.completion_tokens - 1) > 0.05:
         print(f"the replies differ in length: {OURS} wrote {more:+.0%}")
     leads = peer.seconds / ours.seconds, ours.rate / peer.rate
@@ -125,13 +145,12 @@ def main() -> None:
             file = workloads.write(name, Path(folder)) if name in workloads.SHAPES else Path(name)
             medians = measure(model, file, arguments)
             rates[file.stem] = {engine: run.rate for engine, run in medians.items()}
-            if PEER in medians:
-                leads.append(lead(medians[OURS], medians[PEER]))
+            if PEER in medians and (its_lead := lead(medians[OURS], medians[PEER])):
+                leads.append(its_lead)
     if len(leads) > 1:
         print(f"\ngeometric mean of the lesser leads: {statistics.geometric_mean(leads):.2f}x")
     if arguments.chart:
-        gpus = " + ".join(gpu.name for gpu in llama.detect_gpus())
-        title = f"Tokens generated a second, on {gpus or f'{usable_cores()} CPU cores'}"
+        title = f"Tokens generated a second, on {hardware()}"
         arguments.chart.write_text(chart.draw(title, rates))
 
 

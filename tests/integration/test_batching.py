@@ -9,7 +9,7 @@ import pytest
 from batchmill_worker.executor import llama
 from batchmill_worker.executor.errors import SetupError
 from tests.support.executors import Executor, assert_greedy, summary, token_ids
-from tests.support.tiny_models import END_OF_TEXT, EOS, TURN, write_random_model
+from tests.support.tiny_models import END_OF_TEXT, EOS, TURN, Vocab, write_random_model
 
 ENDS = [EOS, TURN, END_OF_TEXT]
 
@@ -139,3 +139,15 @@ def test_moving_cells_together_changes_no_reply(tiny_model, monkeypatch, paralle
     assert bool(loads) == (parallel < min(256, batch_size))
     for prompt, outcome in zip(prompts, outcomes, strict=True):
         assert_greedy(tiny_model, prompt, outcome.replies[0], ENDS)
+
+
+@pytest.mark.parametrize("fields", [{"n": 2}, {"echo": True, "logprobs": 0}], ids=str)
+def test_a_nan_does_not_fail_the_relatives_that_share_its_step(tmp_path, fields):
+    model = write_random_model(tmp_path / "m.gguf", nan_token=Vocab().id(b"!"))
+    prompts = [letters(0, 320) + letters(n, n) for n in (40, 41, 47, 33, 52)]
+    prompts[2] += "!"
+    outcomes = Executor(model, parallel=10).run(
+        [{"prompt": prompt, **fields} for prompt in prompts], max_tokens=3, logit_bias={37: -100}
+    )
+    assert outcomes.pop(2).error.code == "invalid_logits"
+    assert [outcome.error for outcome in outcomes] == [None] * 4

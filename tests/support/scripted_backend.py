@@ -33,7 +33,7 @@ class ScriptedBackend:
         self.batch_size = self.max_outputs = batch_size
         self.slots, self.cells, self.has_state = slots, cells, not shares
         self.held = [[] for _ in range(slots)]
-        self.steps = []
+        self.steps, self.longest = [], 0
         self.step_cost, self.lull = 4, Event()
 
     @property
@@ -55,6 +55,7 @@ class ScriptedBackend:
             slot = self.held[chunk.slot]
             assert chunk.start == len(slot)
             slot += map(Cell, chunk.tokens)
+            self.longest = max(self.longest, len(slot))
             for end in range(len(slot) - chunk.outputs, len(slot)):
                 chosen.append(next_token(cell.token for cell in slot[: end + 1]))
         return np.eye(VOCABULARY, dtype=np.float32)[chosen]

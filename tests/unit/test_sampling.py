@@ -119,3 +119,9 @@ def test_a_logit_that_is_no_number_is_drawn_so_that_the_job_fails(bad, fields):
     logits = LOGITS.copy()
     logits[5] = bad
     assert tokens([0], logits=logits, **fields) == [5]
+
+
+@pytest.mark.parametrize("top_k", [0, 50])
+def test_top_p_keeps_equals_together(top_k):
+    logits = np.where(np.arange(200) < 10, 0, -30).astype(np.float32)
+    assert set(tokens(range(200), logits=logits, top_p=0.25, top_k=top_k)) == set(range(10))

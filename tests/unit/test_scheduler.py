@@ -64,6 +64,7 @@ def test_every_job_gets_its_own_reply_and_no_cell_leaks(seed):
             outcomes += engine.step()
             assert engine.scheduler.cache.used == backend.used
     outcomes += drain(engine)
+    assert backend.longest < context
     assert len(outcomes) == len(expected)
     assert {o.job_id: list(map(token_ids, o.replies)) for o in outcomes} == expected
     kept = sum(len(reply) for replies in expected.values() for reply in replies)
@@ -111,6 +112,15 @@ def test_relatives_behind_a_long_prefix_share_a_step_whatever_their_lengths():
     engine.add(job(n, prompt, context=999, max_tokens=1) for n, prompt in enumerate(prompts))
     drain(engine)
     assert [sorted(step) for step in backend.steps] == [[305], [20, 31, 50]]
+
+
+def test_an_urgent_job_has_a_turn_after_each_step_of_other_prompts():
+    backend, engine = make(8, 9000, batch_size=64)
+    engine.add(job(n, [4 + n] * 1000, context=1999, max_tokens=1) for n in range(7))
+    engine.add([job("urgent", [1], context=99, max_tokens=10, priority=1)])
+    while ("urgent", 1) in engine.jobs:
+        engine.step()
+    assert len(backend.steps) <= 20
 
 
 def test_a_freed_slot_is_filled_while_the_others_go_on():

@@ -228,7 +228,7 @@ def extend(
 ) -> None:
     """Continue the replies that ran out of tokens or context, from where they stopped."""
     if model is None:
-        if output or file_format or gpu or executor != {"prefix_reuse": True}:
+        if output or file_format or gpu or executor:
             raise InputError("-o and the worker's options need --model")
         operations.extend(target, max_tokens, given)
         return

@@ -117,12 +117,12 @@ executor_options = _group(
     | {
         "prefix_reuse": click.option(
             "--prefix-reuse/--no-prefix-reuse",
-            default=True,
+            default=None,
             help="Compute shared prompt prefixes once. [default: on]",
         ),
         "drafts": click.option(
             "--drafts/--no-drafts",
-            default=True,
+            default=None,
             help="With few jobs left, guess tokens from their own text. [default: on]",
         ),
         "chat_template": chat_template,

@@ -48,12 +48,14 @@ def fault_on_token(_batch, _slot, token):
         )
 
 
-def count_samples(llama_cpp):
+def count_samples():
     """In a mapped file, so that the count outlives SIGKILL."""
     import numpy as np
 
+    from batchmill_worker.executor.generation import Generation
+
     count = np.memmap(Path(os.environ["PROBE_COUNTS"], str(os.getpid())), np.int64, "w+", shape=1)
-    before(llama_cpp, "llama_batch_ext_set_output_logits", lambda *_: np.add(count, 1, out=count))
+    before(Generation, "advance", lambda *_: np.add(count, 1, out=count))
 
 
 def pretend_cuda():
@@ -76,7 +78,7 @@ def install():
     if "PROBE_FAULT" in os.environ:
         before(llama_cpp, "llama_batch_ext_add_token", fault_on_token)
     if "PROBE_COUNTS" in os.environ:
-        count_samples(llama_cpp)
+        count_samples()
     if "PROBE_CUDA" in os.environ:
         pretend_cuda()
 

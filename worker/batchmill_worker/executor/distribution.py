@@ -61,7 +61,8 @@ def _from_top(logits: Logits, filters: Filters, keys: Sequence[Key]) -> Tokens:
     weights = _weights(values, values[:, :1], filters)
     ends = np.cumsum(weights, axis=1, dtype=np.float64)
     kept = (ends - weights < filters.top_p * ends[:, -1:]) & (weights >= filters.min_p)
-    kept[:, 0] = True
+    # Equals stay together, as they do without top-k.
+    kept = weights >= np.where(kept, weights, 1).min(axis=1, keepdims=True)
     total = np.where(kept, ends, 0).max(axis=1, keepdims=True)
     places: Tokens = (ends <= uniform(keys, 1) * total).sum(axis=1)
     return tokens[np.arange(len(tokens)), places]

@@ -51,14 +51,14 @@ class Engine:
         self.scheduler.computed(step)
         askers: list[Sequence | None] = []
         for (sequence, _), chunk in zip(step, chunks, strict=True):
-            if sequence.job.is_scoring:
+            if sequence.job.is_scoring and sequence.slot >= 0:
                 self._score(sequence, logits[len(askers) : len(askers) + chunk.outputs])
             if chunk.outputs:
                 askers += [None] * (chunk.outputs - 1) + [None if sequence.pending else sequence]
         self._advance(askers, logits)
         for sequence in filter(None, askers):
             self._finish_if_ended(sequence)
-        self._cache.pack_now_and_then([sequence.slot for sequence, _ in step])
+        self._cache.pack_now_and_then([s.slot for s, _ in step if s.slot >= 0])
         return self._ended
 
     def checkpoints(self) -> list[Checkpoint]:
@@ -82,7 +82,10 @@ class Engine:
         backend, sequences = self._backend, [sequence for sequence, _ in step]
         if any(sequence.pending > 1 or sequence.job.is_scoring for sequence in sequences):
             return False
-        room = min(backend.max_outputs, self._cache.cells - self._cache.used) - len(step)
+        cells = min(backend.max_outputs, self._cache.cells - self._cache.used)
+        # llama.cpp aborts on a position past a model's table of them.
+        left = min(s.generation.tokens_left if s.generation else 0 for s in sequences)
+        room = min(cells, left * len(step)) - len(step)
         if not (guesses := draft([s.tokens for s in sequences], backend.step_cost, room)):
             return False
         size = len(guesses[0]) + 1
@@ -103,13 +106,13 @@ class Engine:
             if not any(right):
                 break
         for sequence in sequences:
-            if sequence.job.key in self.jobs:
+            if sequence.slot >= 0:
                 backend.truncate(sequence.slot, sequence.computed)
                 self._finish_if_ended(sequence)
         return True
 
     def _goes_on_with(self, sequence: Sequence, guess: list[int]) -> bool:
-        is_running = sequence.job.key in self.jobs and not sequence.has_ended
+        is_running = sequence.slot >= 0 and not sequence.has_ended
         return is_running and sequence.tokens[sequence.computed :].tolist() == guess
 
     def _score(self, sequence: Sequence, rows: Logits) -> None:
@@ -123,7 +126,7 @@ class Engine:
         """Give each sequence the token that its row of `logits` yields."""
         draws: list[Draw | None] = [None] * len(askers)
         for row, sequence in enumerate(askers):
-            if sequence and sequence.generation:
+            if sequence and sequence.generation and sequence.slot >= 0:
                 try:
                     draws[row] = sequence.generation.prepare(logits[row])
                 except JobError as error:
@@ -131,7 +134,7 @@ class Engine:
         tokens = self._chooser.choose(logits, draws)
         for row, sequence in enumerate(askers):
             # Another of its job's choices may have failed.
-            if sequence and (generation := sequence.generation) and sequence.job.key in self.jobs:
+            if sequence and (generation := sequence.generation) and sequence.slot >= 0:
                 try:
                     self.generated_tokens += generation.advance(tokens[row], logits[row])
                     sequence.catch_up()
@@ -140,13 +143,16 @@ class Engine:
 
     def _finish_if_ended(self, sequence: Sequence) -> None:
         job = sequence.job
-        if sequence.has_ended and job.key in self.jobs:
+        if sequence.has_ended and sequence.slot >= 0:
             self.scheduler.finish(sequence)
             if not self.scheduler.holds(job):
                 self._ended.append(self._forget(job).outcome())
 
     def _fail(self, job: Job, error: JobError) -> None:
-        if job.key in self.jobs:
+        # A NaN may have come from a relative in the same step: attention weighs it with zero.
+        if error.failure.code == "invalid_logits" and not job.is_apart:
+            self.scheduler.start_apart(job)
+        else:
             self.scheduler.drop({job}, failed=True)
             self._ended.append(self._forget(job).outcome(error.failure))
 

@@ -71,6 +71,10 @@ class Generation:
         self._own_logits: Logits | None = None
         self.saved_tokens = self._saved_scores = 0
 
+    @property
+    def tokens_left(self) -> int:
+        return self.rules.limit - len(self.tokens)
+
     def resume(self, saved: Reply) -> None:
         """Go on from checkpoints. All of them are kept, even past this executor's context."""
         for token in np.frombuffer(saved.token_ids, "<i4").tolist():

@@ -21,6 +21,8 @@ class Job:
     cached_tokens: int | None = None
     """The part of the prompt that was found in the cache at the first admission."""
     length_class: int = 0
+    is_apart: bool = False
+    """It takes no cells of other jobs, and attends over none."""
     scores: PromptScores | None = None
     logprobs: Callable[[Job, Generation], str] | None = None
     """Writes a finished choice's logprobs as JSON."""

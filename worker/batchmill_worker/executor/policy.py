@@ -43,7 +43,9 @@ class StepPolicy:
 
     def _choose(self, running: list[Sequence]) -> Step:
         behind = [sequence for sequence in running if sequence.ready > 1]
-        if behind and (self._since_all < _STRETCH or len(running) == 1):
+        # An urgent job has a turn after each step of the others' prompts.
+        stretch = _STRETCH if behind and _top(behind) == _top(running) else 1
+        if behind and (self._since_all < stretch or len(running) == 1):
             step = self._catch_up(behind, running)
             if step:
                 self._since_all += tokens_in(step)
@@ -54,7 +56,7 @@ class StepPolicy:
     def _catch_up(self, behind: list[Sequence], running: list[Sequence]) -> Step:
         """Empty where one token of every sequence is more."""
         backend, to_beat = self._backend, len(running)
-        top = max(sequence.job.priority for sequence in behind)
+        top = _top(behind)
         if any(sequence.job.priority < top for sequence in running):
             behind, to_beat = [s for s in behind if s.job.priority == top], 0
         # Each token of a prompt that is being scored is an output.
@@ -62,15 +64,14 @@ class StepPolicy:
         most = min(size, _AMORTIZED * backend.step_cost)
         first = behind[0]
         if first.computed >= _LONG_PREFIX and first.ready < most and not backend.has_state:
-            relatives = self._relatives(behind, most)
+            relatives = self._relatives([s for s in behind if not s.job.is_apart], first, most)
             if tokens_in(relatives) >= _TILE:
                 return relatives
         return _even(behind, size, to_beat)
 
-    def _relatives(self, behind: list[Sequence], size: int) -> Step:
-        """The first, and those whose cells are mostly its cells."""
+    def _relatives(self, behind: list[Sequence], first: Sequence, size: int) -> Step:
+        """Those whose cells are mostly the cells of `first`."""
         step: Step = []
-        first = behind[0]
         foreign = first.computed // 2
         for sequence in behind:
             shared = self._cache.shared(first.slot, sequence.slot)
@@ -79,6 +80,10 @@ class StepPolicy:
                 step.append((sequence, min(sequence.ready, size)))
                 size, foreign = size - step[-1][1], foreign - apart
         return step
+
+
+def _top(sequences: list[Sequence]) -> int:
+    return max(sequence.job.priority for sequence in sequences)
 
 
 def _even(behind: list[Sequence], size: int, to_beat: int) -> Step:

@@ -72,6 +72,14 @@ class Scheduler:
             self._crowded = False
         self.waiting = [sequence for sequence in self.waiting if sequence.job not in jobs]
 
+    def start_apart(self, job: Job) -> None:
+        """Compute the job anew, where no other's NaN can reach it."""
+        job.is_apart = True
+        for sequence in [sequence for sequence in self.running if sequence.job is job]:
+            self._release(sequence, keep=0)
+            if not (sequence.generation and sequence.has_ended):
+                insort(self.waiting, sequence, key=_rank)
+
     def relieve(self) -> None:
         """The backend found no room where the count of cells said there was some."""
         if not self.cache.evict(self.cache.cells):
@@ -98,6 +106,8 @@ class Scheduler:
             self._set_aside(last)
 
     def _match(self, sequence: Sequence) -> Match:
+        if sequence.job.is_apart:
+            return Match()
         match = self.cache.match(sequence.tokens)
         # The last shared token is computed again, since its logits score the first other one.
         return match._replace(common=match.common - sequence.job.is_scoring)
@@ -121,7 +131,7 @@ class Scheduler:
 
     def _place(self, sequence: Sequence, match: Match) -> bool:
         job = sequence.job
-        if job.scores and job.is_scoring:
+        if job.scores and job.is_scoring and not job.is_apart:
             if self._last_scores and match.length:
                 job.scores.adopt(self._last_scores)
             self._last_scores = job.scores
@@ -153,3 +163,4 @@ class Scheduler:
     def _release(self, sequence: Sequence, keep: int) -> None:
         self.running.remove(sequence)
         self.cache.release(sequence.slot, keep)
+        sequence.slot = -1

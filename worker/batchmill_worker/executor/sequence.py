@@ -18,6 +18,7 @@ class Sequence:
     tokens: array[int] = field(default_factory=lambda: array("i"))
     """The prompt, then what has been generated. Empty until it first heads the queue."""
     slot: int = -1
+    """-1 unless it is running."""
     computed: int = 0
     """How many of `tokens` are in the KV cache."""
     pauses: list[int] = field(default_factory=list)
