@@ -25,7 +25,7 @@ help:
 	@echo 'make demo    run the example prompts through a small model; needs no server'
 	@echo 'make test    run the tests, fetching Redis and PostgreSQL if they are missing'
 	@echo 'make lint    check style, types and import rules'
-	@echo 'make bench   measure throughput; pass options as ARGS="..."'
+	@echo 'make bench   measure throughput beside $$LLAMA_SERVER; pass options as ARGS="..."'
 	@echo 'make clean   remove .venv, .cache and the caches of the tools'
 
 demo: $(WORKER)
