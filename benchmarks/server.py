@@ -80,8 +80,10 @@ class Server:
         most = min(len(requests), _MAX_SLOTS)
         first = min(_FIRST_SLOTS, most)
         is_better(replace(self, slots=first))
-        while 1 < best.slots < most and is_better(replace(self, slots=min(2 * best.slots, most))):
-            pass
+        slots = first
+        # One miss may be noise, so it takes two to stop.
+        while 1 < best.slots <= slots < min(most, 4 * best.slots):
+            is_better(replace(self, slots=(slots := min(2 * slots, most))))
         slots = first
         while best.slots <= slots > 1 and is_better(replace(self, slots=(slots := slots // 2))):
             pass
