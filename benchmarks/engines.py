@@ -14,6 +14,7 @@ from llama_cpp import Llama
 
 from batchmill import Request
 from batchmill.formats.batch_input import InputFile
+from batchmill.store.spool import Spool
 from batchmill_worker.executor.machine import usable_cores
 from benchmarks.fleet import running_fleet
 from tests.support.stores import query
@@ -43,9 +44,9 @@ class Run(NamedTuple):
 
 
 def read_requests(file: Path) -> list[Request]:
-    requests = []
-    InputFile(file, model="any").read(lambda request, _: requests.append(request))
-    return requests
+    with Spool() as spool:
+        InputFile(file, model="any").read(spool)
+        return list(spool.requests())
 
 
 def body_of(request: Request) -> dict:

@@ -18,6 +18,7 @@ from batchmill.errors import (
 )
 
 if TYPE_CHECKING:
+    from batchmill.async_client import AsyncBatch, AsyncClient, AsyncJob
     from batchmill.client import Client
     from batchmill.handles import Batch, Job
     from batchmill.request import Message, Request
@@ -25,6 +26,8 @@ if TYPE_CHECKING:
 else:
     # Loaded on first use: `batchmill --help` and the executor need neither SQLAlchemy nor Celery.
     def __getattr__(name: str) -> object:
+        if name in ("AsyncBatch", "AsyncClient", "AsyncJob"):
+            return getattr(import_module("batchmill.async_client"), name)
         if name in ("Batch", "Client", "Job"):
             return getattr(import_module("batchmill.client"), name)
         if name in ("Message", "Request"):
@@ -35,6 +38,9 @@ else:
 
 
 __all__ = [
+    "AsyncBatch",
+    "AsyncClient",
+    "AsyncJob",
     "Batch",
     "BatchStatus",
     "BatchmillError",

@@ -7,7 +7,7 @@ a lost or repeated one does no harm.
 
 import ssl
 import time
-from collections.abc import Iterable, Iterator
+from collections.abc import Collection, Iterator
 from contextlib import contextmanager, suppress
 from typing import Any
 from urllib.parse import parse_qs, urlsplit
@@ -21,11 +21,13 @@ from redis.retry import Retry
 from batchmill.errors import BrokerError, InputError
 
 TICKET_TASK = "batchmill.ticket"
+# The topic whose messages list all the jobs that have ended.
+EVERY_JOB = "ended"
 _KEY_PREFIX = "batchmill:"
 _TLS_OPTIONS = {"ssl_ca_certs", "ssl_certfile", "ssl_keyfile"}
 _TIMEOUT_SECONDS = 2
 # How often a waiting client asks SQL when Redis has announced nothing.
-_POLL_SECONDS = 1.0
+POLL_SECONDS = 1.0
 _MIN_WAKE_SECONDS = 0.02
 
 
@@ -61,11 +63,12 @@ class Broker:
                     TICKET_TASK, queue=queue, ignore_result=True, add_to_parent=False
                 )
 
-    def announce(self, topics: Iterable[str]) -> None:
+    def announce(self, topics: Collection[str]) -> None:
         """Wake whoever listens for these batch or job ids."""
         with self._reporting(), self._redis.pipeline(transaction=False) as pipeline:
             for topic in topics:
                 pipeline.publish(_KEY_PREFIX + topic, b"")
+            pipeline.publish(_KEY_PREFIX + EVERY_JOB, " ".join(topics))
             pipeline.execute()
 
     @contextmanager
@@ -95,19 +98,23 @@ class Listener:
         self._subscription = client.pubsub()
         self._channel = channel
 
-    def wait(self, at_most: float) -> None:
-        seconds = min(at_most, _POLL_SECONDS)
+    def wait(self, at_most: float) -> set[str] | None:
+        """The ids that were announced; `None` on subscribing, when any may have been missed."""
+        seconds = min(at_most, POLL_SECONDS)
         start = time.monotonic()
         pause = seconds
+        heard: list[dict[str, Any]] = []
         with suppress(redis.RedisError):
             if not self._subscription.subscribed:
                 # The confirmation wakes the caller, who then sees what came before it.
                 self._subscription.subscribe(self._channel)
-            if self._subscription.get_message(timeout=seconds):
-                while self._subscription.get_message():
-                    pass
+            while message := self._subscription.get_message(timeout=0 if heard else seconds):
+                heard.append(message)
             pause = min(seconds, _MIN_WAKE_SECONDS)
         time.sleep(max(0, start + pause - time.monotonic()))
+        if any(message["type"] != "message" for message in heard):
+            return None
+        return {topic for message in heard for topic in message["data"].decode().split()}
 
     def close(self) -> None:
         self._subscription.close()

@@ -16,6 +16,14 @@ class InputError(BatchmillError, ValueError):
     """A request, file, option or setting was refused. Nothing was stored."""
 
 
+class RefusedFileError(InputError):
+    """`faults` has a line for each."""
+
+    def __init__(self, faults: list[str]) -> None:
+        super().__init__("\n".join(faults))
+        self.faults = faults
+
+
 class NotFoundError(BatchmillError, LookupError):
     """No job or batch has that id or name."""
 

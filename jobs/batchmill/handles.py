@@ -1,86 +1,26 @@
 """Handles on stored jobs and batches."""
 
-import logging
-import math
-import time
-from collections.abc import Callable, Iterable, Iterator
-from contextlib import contextmanager
-from typing import TypeVar
+from collections.abc import Iterator
+from concurrent.futures import Future
+from typing import TYPE_CHECKING
 
-from batchmill.dispatch import Broker, Listener
-from batchmill.errors import (
-    BrokerError,
-    DatabaseUnavailableError,
-    JobFailedError,
-    JobRestartedError,
-)
+from batchmill.errors import JobFailedError, JobRestartedError
+from batchmill.formats.flat import FlatTable
+from batchmill.link import Link
+from batchmill.patience import Patience, Pause
 from batchmill.result import BatchStatus, Result
 from batchmill.store import checkpoints, controls, progress, removal, results
-from batchmill.store.database import Database
+from batchmill.store.results import Answered
 from batchmill.store.spool import ReplyClasses
 
-logger = logging.getLogger(__name__)
-
-T = TypeVar("T")
-
-_EXPIRY_SECONDS = 1
+if TYPE_CHECKING:
+    import pyarrow
 
 
-class Link:
-    """One client's database and broker, which its handles share."""
-
-    def __init__(self, database: Database, broker: Broker) -> None:
-        self.database = database
-        self.broker = broker
-        self._warned_of_broker = False
-
-    def wake_workers(self, models: Iterable[str]) -> None:
-        """The jobs are safe in SQL by now. To raise would only invite submitting them twice."""
-        try:
-            for model in models:
-                self.broker.issue_ticket(model)
-        except BrokerError as error:
-            if not self._warned_of_broker:
-                logger.warning("%s; the work is stored, and starts when workers reach Redis", error)
-            self._warned_of_broker = True
-        else:
-            self._warned_of_broker = False
-
-
-class _Wait:
-    """Asks SQL until it has an answer, through a restart of the database if need be."""
-
-    def __init__(
-        self, database: Database, listener: Listener, subject: str, timeout: float | None
-    ) -> None:
-        self._database = database
-        self._subject = subject
-        self._next_expiry = 0.0
-        self._listener = listener
-        self._message = f"{subject} has not ended after {timeout} s"
-        self._end = math.inf if timeout is None else time.monotonic() + timeout
-
-    def until(self, ask: Callable[[], T | None]) -> T:
-        outage = None
-        while True:
-            try:
-                self._expire_overdue()
-                if (answer := ask()) is not None:
-                    return answer
-                outage = None
-            except DatabaseUnavailableError as error:
-                if outage is None:
-                    logger.warning("%s; still waiting", error)
-                outage = error
-            if (left := self._end - time.monotonic()) <= 0:
-                raise TimeoutError(self._message) from outage
-            self._listener.wait(left)
-
-    def _expire_overdue(self) -> None:
-        """Workers do this too, but there may be none."""
-        if time.monotonic() >= self._next_expiry:
-            controls.expire_overdue(self._database, self._subject)
-            self._next_expiry = time.monotonic() + _EXPIRY_SECONDS
+def succeeded(result: Result) -> Result:
+    if result.status != "succeeded":
+        raise JobFailedError(result)
+    return result
 
 
 class _Handle:
@@ -125,26 +65,21 @@ class _Handle:
             choice._reply_class = self._reply_classes.get(choice._schema_key)
         return result
 
-    @contextmanager
-    def _waiting(self, timeout: float | None) -> Iterator[_Wait]:
-        with self._link.broker.listen(self.id) as listener:
-            yield _Wait(self._database, listener, self.id, timeout)
-
 
 class Job(_Handle):
     """A `timeout` is in seconds. When it runs out, `TimeoutError` is raised and the job goes on."""
 
     def wait(self, timeout: float | None = None) -> Result:
         """Wait for the job to end, in whatever way."""
-        with self._waiting(timeout) as wait:
-            return self._typed(wait.until(lambda: results.of_job(self._database, self.id)))
+        future = self._watch(timeout)
+        try:
+            return self._typed(future.result())
+        finally:
+            future.cancel()
 
     def result(self, timeout: float | None = None) -> Result:
         """Wait for the job to succeed. Raises `JobFailedError` if it ends otherwise."""
-        result = self.wait(timeout)
-        if result.status != "succeeded":
-            raise JobFailedError(result)
-        return result
+        return succeeded(self.wait(timeout))
 
     def stream(self, timeout: float | None = None) -> Iterator[str]:
         """Yield choice 0's text from its start, as it is saved. The pieces join to the result's.
@@ -152,6 +87,16 @@ class Job(_Handle):
         Raises `JobFailedError` after the last piece of a job that did not succeed, and
         `JobRestartedError` if a worker with another model has to begin it again.
         """
+        return self._link.follow(self.id, self._stream(timeout))
+
+    def delete(self) -> None:
+        """Remove a job that was enqueued alone, with its result, even while it runs."""
+        removal.delete_job(self._database, self.id)
+
+    def _watch(self, timeout: float | None) -> Future[Result]:
+        return self._link.watcher.watch(self.id, timeout)
+
+    def _stream(self, timeout: float | None) -> Iterator[str | Pause]:
         offset = restarts_seen = 0
 
         def news() -> tuple[str, int, Result | None] | None:
@@ -162,21 +107,15 @@ class Job(_Handle):
                 (text, restarts, None) if text or (offset and restarts != restarts_seen) else None
             )
 
-        with self._waiting(timeout) as wait:
-            result = None
-            while result is None:
-                text, restarts, result = wait.until(news)
-                if offset and restarts != restarts_seen:
-                    raise JobRestartedError(f"{self.id} began again under another model")
-                offset, restarts_seen = offset + len(text), restarts
-                if text:
-                    yield text
-        if result.status != "succeeded":
-            raise JobFailedError(result)
-
-    def delete(self) -> None:
-        """Remove a job that was enqueued alone, with its result, even while it runs."""
-        removal.delete_job(self._database, self.id)
+        patience, result = Patience(self._database, self.id, timeout), None
+        while result is None:
+            text, restarts, result = yield from patience.until(news)
+            if offset and restarts != restarts_seen:
+                raise JobRestartedError(f"{self.id} began again under another model")
+            offset, restarts_seen = offset + len(text), restarts
+            if text:
+                yield text
+        succeeded(result)
 
 
 class Batch(_Handle):
@@ -186,29 +125,50 @@ class Batch(_Handle):
         controls.expire_overdue(self._database, self.id)
         return self._counts()
 
-    def _counts(self) -> BatchStatus:
-        return progress.of_batch(self._database, self.id)
-
     def wait(self, timeout: float | None = None) -> BatchStatus:
         """Wait until every job has ended."""
-        with self._waiting(timeout) as wait:
-            return wait.until(lambda: status if (status := self._counts()).done else None)
+        (status,) = self._link.follow(self.id, self._wait(timeout))
+        return status
 
     def as_completed(self, timeout: float | None = None) -> Iterator[Result]:
         """Yield each job's result, failed ones too, in the order in which they ended."""
-        cursor = 0
+        return self._link.follow(self.id, self._as_completed(timeout))
 
-        def next_page() -> list[Result] | None:
-            nonlocal cursor
-            # Asked first: a batch that is done by now has all its results in place.
-            done = self._counts().done
-            page, cursor = results.ended_after(self._database, self.id, cursor)
-            return page if page or done else None
+    def to_arrow(self) -> "pyarrow.Table":
+        """The jobs that have ended, as flat rows in input order. Call `wait` first for them all."""
+        from batchmill.formats.arrow_output import to_table
 
-        with self._waiting(timeout) as wait:
-            while page := wait.until(next_page):
-                yield from map(self._typed, page)
+        self._counts()  # which raises if the batch is gone
+        table = FlatTable(results.layout_of(self._database, self.id))
+        answered = results.in_input_order(self._database, self.id, with_cells=True)
+        return to_table(table, table.rows(answered))
 
     def delete(self) -> None:
         """Remove the batch with all its requests and results, even while it runs."""
         removal.delete_batch(self._database, self.id)
+
+    def _counts(self) -> BatchStatus:
+        return progress.of_batch(self._database, self.id)
+
+    def _wait(self, timeout: float | None) -> Iterator[BatchStatus | Pause]:
+        patience = Patience(self._database, self.id, timeout)
+        yield (yield from patience.until(lambda: s if (s := self._counts()).done else None))
+
+    def _as_completed(self, timeout: float | None) -> Iterator[Result | Pause]:
+        for step in self._answered(timeout):
+            yield step if isinstance(step, Pause) else self._typed(step.result)
+
+    def _answered(
+        self, timeout: float | None, *, with_cells: bool = False
+    ) -> Iterator[Answered | Pause]:
+        patience, cursor = Patience(self._database, self.id, timeout), 0
+
+        def next_page() -> list[tuple[int, Answered]] | None:
+            # Asked first: a batch that is done by now has all its results in place.
+            done = self._counts().done
+            page = results.ended_after(self._database, self.id, cursor, with_cells=with_cells)
+            return page if page or done else None
+
+        while page := (yield from patience.until(next_page)):
+            yield from (item for _, item in page)
+            cursor = page[-1][0]

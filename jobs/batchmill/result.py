@@ -50,6 +50,8 @@ class Choice(_Record):
     stop_cause: StopCause | None
     seed: int
     logprobs: JsonValue = None
+    completion_tokens: int = 0
+    reasoning_tokens: int = 0
     _schema_key: str | None = PrivateAttr(None)
     _reply_class: type[BaseModel] | None = PrivateAttr(None)
 

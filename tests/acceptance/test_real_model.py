@@ -4,11 +4,14 @@ The expected values are greedy replies computed with transformers 5.27.1 in floa
 any choice that was closer than 0.25 in logit.
 """
 
+import json
+import re
 import subprocess
 import sys
 from itertools import cycle
 from pathlib import Path
 
+import pyarrow.parquet as pq
 from openai.types.chat import ChatCompletion
 
 from batchmill_worker import count_tokens
@@ -118,3 +121,32 @@ def test_the_demo_file_runs_and_its_query_shows_the_replies(shell):
     table = subprocess.check_output(query, text=True)
     assert all(line["custom_id"] in table for line in parse_jsonl(done.stdout))
     assert "Paris" in table
+
+
+def test_a_table_comes_back_with_typed_answers(shell):
+    options = ["--template", "Rate this review: {{ text }}", "--schema", EXAMPLES / "rating.json"]
+    shell.run(
+        "run", EXAMPLES / "reviews.csv", "--model", MODEL, *SMALL, *options, "-o", "a.parquet"
+    )
+    table = pq.read_table(shell.folder / "a.parquet").to_pydict()
+    assert table["id"] == ["001", "002", "003", "004"]
+    assert table["stars"] == [json.loads(text)["stars"] for text in table["reply_text"]]
+    assert set(table["stars"]) <= {1, 2, 3, 4, 5}
+
+
+def test_the_example_programs_run(fleet):
+    fleet.start_worker(MODEL, "--alias", "smol", "--kv-cache", 2048)
+    programs = [
+        subprocess.Popen(
+            [sys.executable, EXAMPLES / name, "smol"],
+            env=fleet.env,
+            stdout=subprocess.PIPE,
+            text=True,
+        )
+        for name in ("synthetic.py", "evaluate.py", "label.py")
+    ]
+    made, scored, labelled = (program.communicate()[0] for program in programs)
+    assert [program.returncode for program in programs] == [0, 0, 0]
+    assert len({row["question"] for row in parse_jsonl(made)}) > 3
+    assert re.search(r"^right: Paris: .*^score: [23]/4$", scored, re.M | re.S)
+    assert len(re.findall(r"^00\d sentiment='\w+' would_return=(True|False)$", labelled, re.M)) == 4

@@ -18,9 +18,11 @@ def file(shell):
 
 @pytest.mark.parametrize("command", ["run", "submit", "count"])
 def test_a_malformed_line_is_refused_before_anything_is_stored(shell, tiny_model, command):
-    write_jsonl(shell.folder / "in.jsonl", [{"prompt": "a"}, {"prompt": "b", "\x1b[2Jtop_p": 1}])
+    write_jsonl(
+        shell.folder / "in.jsonl", [{"prompt": "a"}, {"prompt": "b", "\x1b[2Jtemperature": 1}]
+    )
     line = shell.refusal(command, "in.jsonl", "--model", tiny_model)
-    assert line.startswith("error: in.jsonl, line 2: \\x1b[2Jtop_p: is not a supported field")
+    assert line.startswith("error: in.jsonl, line 2: \\x1b[2Jtemperature: is not a supported field")
     assert not list(shell.folder.glob("*.db"))
 
 
@@ -36,7 +38,7 @@ def test_a_missing_or_corrupt_model_leaves_no_batch(shell, file, tiny_model, sql
     ("options", "message"),
     [
         (["-o", "in.jsonl"], "is the input"),
-        (["-o", "batchmill.db", "--format", "jsonl"], "or the database"),
+        (["-o", "batchmill.db", "--output-format", "jsonl"], "or the database"),
         (["-o", "nowhere/out.jsonl"], "cannot be written: No such file"),
         (["-o", "out.txt"], "must end in .jsonl"),
         (["--top-p", "7"], "error: top_p: "),

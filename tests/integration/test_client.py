@@ -68,7 +68,7 @@ def test_as_completed_yields_results_as_they_end_failed_ones_too(client, databas
 
 
 def test_an_announcement_wakes_a_waiting_client(client, database, broker_url, monkeypatch):
-    monkeypatch.setattr(dispatch, "_POLL_SECONDS", 3600)
+    monkeypatch.setattr(dispatch, "POLL_SECONDS", 3600)
     job = client.enqueue("Hi", model="m")
 
     def finish():

@@ -17,7 +17,7 @@ from tests.support.stores import add_batch, query, success, worker
 RESULT_COLUMNS = """job_id batch_id custom_id choice_index model model_fingerprint status text
     reasoning finish_reason stop_cause prompt_tokens cached_tokens completion_tokens
     reasoning_tokens logprobs seed error attempts worker created_at started_at finished_at
-    metadata restarts"""
+    metadata restarts error_code"""
 
 
 def prompts_of(assignments):
@@ -123,23 +123,24 @@ def test_workers_at_once_end_each_job_once_and_a_reader_misses_none(database, da
         running = [pool.submit(work, name) for name in "wxyz"]
         while True:
             over = all(future.done() for future in running)
-            page, cursor = results.ended_after(database, batch_id, cursor)
-            seen += page
+            page = results.ended_after(database, batch_id, cursor)
+            seen += [item.result for _, item in page]
+            cursor = page[-1][0] if page else cursor
             if over and not page:
                 break
     assert [future.exception() for future in running] == [None] * 4
-    in_order = list(results.in_input_order(database, batch_id))
+    in_order = [item.result for item in results.in_input_order(database, batch_id)]
     assert sorted(seen, key=lambda result: result.job_id) == in_order
     assert {result.attempts for result in seen} == {1}
     assert progress.of_batch(database, batch_id).succeeded == len(seen) == 600
 
 
 def test_results_come_in_input_order_and_from_their_own_batch_alone(database):
-    rows = [{"prompt": f"p{n}", "custom_id": n} for n in range(450)]
+    rows = [{"prompt": f"p{n}", "custom_id": n} for n in range(1050)]
     batch_id = [add_batch(database, rows) for _ in range(3)][1]
-    outcomes.record(database, [success(job) for job in claims.claim(database, worker(), 2000)])
-    ids = [result.custom_id for result in results.in_input_order(database, batch_id)]
-    assert ids == [str(n) for n in range(450)]
+    outcomes.record(database, [success(job) for job in claims.claim(database, worker(), 4000)])
+    ids = [result.custom_id for _, result in results.in_input_order(database, batch_id)]
+    assert ids == [str(n) for n in range(1050)]
 
 
 def test_a_silent_workers_jobs_go_to_another_and_its_late_result_is_refused(database):

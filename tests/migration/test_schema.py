@@ -2,6 +2,7 @@ import subprocess
 import sys
 from contextlib import closing
 from pathlib import Path
+from types import SimpleNamespace
 
 import pytest
 from alembic.autogenerate import compare_metadata
@@ -9,8 +10,8 @@ from alembic.migration import MigrationContext
 from alembic.script import ScriptDirectory
 from sqlalchemy import create_engine
 
-from batchmill import DatabaseError
-from batchmill.store import claims, leases, outcomes, results, schema, tables
+from batchmill import Batch, DatabaseError
+from batchmill.store import claims, leases, outcomes, schema, tables
 from batchmill.store.database import Database
 from tests.support.stores import add_batch, query, success, worker
 
@@ -61,11 +62,12 @@ def test_what_the_first_schema_stored_opens_whole_and_its_jobs_still_run(
     with closing(Database(url)) as database:
         database.upgrade()
         after = query(url, "SELECT * FROM results ORDER BY job_id")
-        assert after == [{**row, "restarts": 0} for row in before]
+        assert after == [{**row, "restarts": 0, "error_code": None} for row in before]
         assert {"text": "kept 中"} in query(url, "SELECT * FROM users_own")
         assert leases.revoke(database) == ["job_1_1"]
         outcomes.record(database, [success(*claims.claim(database, worker(), 9))])
-        assert [r.text for r in results.in_input_order(database, "batch_1")] == ["kept 中", "ok"]
+        table = Batch(SimpleNamespace(database=database), "batch_1").to_arrow()
+        assert table["text"].to_pylist() == ["kept 中", "ok"]
 
 
 def test_postgresql_is_never_changed_unasked(empty_postgres_url):

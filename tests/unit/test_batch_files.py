@@ -1,10 +1,9 @@
-import gzip
 import json
 
 import pytest
 
 from batchmill import InputError
-from batchmill.formats import batch_input
+from batchmill.formats import source
 from batchmill.formats.batch_input import InputFile
 from batchmill.formats.batch_output import json_line
 from batchmill.store.spool import Spool
@@ -26,12 +25,9 @@ def read(tmp_path):
     def read(content, model="m", **options):
         path = tmp_path / "in.jsonl"
         path.write_bytes(content if isinstance(content, bytes) else content.encode())
-        requests = []
         with Spool() as spool:
-            InputFile(path, model, **options).read(
-                lambda request, origin: (spool.add(request, origin), requests.append(request))
-            )
-        return [request.model_dump(exclude_none=True) for request in requests]
+            InputFile(path, model, **options).read(spool)
+            return [request.model_dump(exclude_none=True) for request in spool.requests()]
 
     return read
 
@@ -82,14 +78,13 @@ def test_a_file_as_people_save_it_gives_the_clean_files_requests(read, saved):
         ('{"prompt": ""}', "prompt: is empty"),
         ('{"prompt": 5}', "prompt: "),
         ('{"prompt": "a\\u0000"}', "prompt: holds a NUL"),
-        ('{"prompt": "x", "custom_id": "a"}', "custom_id: 'a' is also used by line 1"),
+        ('{"prompt": "x", "custom_id": "a"}', "the id 'a' is also used by line 1"),
         ('{"url": "/v1/embeddings", "body": {}}', "url: must be /v1/chat/completions or"),
         ('{"url": "/v1/completions", "body": {"messages": []}}', "body: needs `prompt`"),
         ('{"url": "/v1/completions"}', "body: must be a JSON object"),
-        ('{"prompt": "x", "url": "page"}', "url: is not a supported field"),
         (
             '{"prompt": "x", "custom_id": 3}',
-            "custom_id: '3' is also used by line 3, whose id is its",
+            "the id '3' is also used by line 3, whose id is its",
         ),
         ('{"method": "GET", "body": {}}', "method: must be POST"),
         ('{"body": {"prompt": "x"}, "seed": 1}', "seed: does not belong beside `body`"),
@@ -105,8 +100,8 @@ def test_a_bad_line_is_refused_with_file_line_and_field(read, tmp_path, line, me
 
 @pytest.mark.parametrize(
     "content",
-    [CLEAN.encode("utf-16"), CLEAN.encode("cp1252", "ignore"), gzip.compress(CLEAN.encode())],
-    ids=["utf-16", "cp1252", "gzip"],
+    [CLEAN.encode("utf-16"), CLEAN.encode("cp1252", "ignore")],
+    ids=["utf-16", "cp1252"],
 )
 def test_another_encoding_is_named_as_the_cause(read, content):
     with pytest.raises(InputError, match="line 1: is not UTF-8"):
@@ -114,7 +109,7 @@ def test_another_encoding_is_named_as_the_cause(read, content):
 
 
 def test_a_line_past_the_limit_is_refused(read, monkeypatch):
-    monkeypatch.setattr(batch_input, "MAX_REQUEST_BYTES", 50)
+    monkeypatch.setattr(source, "MAX_REQUEST_BYTES", 50)
     with pytest.raises(InputError, match="line 1: is longer than the limit of 50 bytes"):
         read(CLEAN)
 
@@ -122,8 +117,8 @@ def test_a_line_past_the_limit_is_refused(read, monkeypatch):
 def test_an_empty_or_missing_file_is_refused(read, tmp_path):
     with pytest.raises(InputError, match="has no requests"):
         read("\n")
-    with pytest.raises(InputError, match="gone: No such file"):
-        InputFile(tmp_path / "gone").read(print)
+    with pytest.raises(InputError, match="gone: No such file"), Spool() as spool:
+        InputFile(tmp_path / "gone").read(spool)
 
 
 def test_output_keeps_text_exact_on_one_line_and_harmless_to_a_terminal():

@@ -12,10 +12,10 @@ from typing import TYPE_CHECKING, Any
 
 import click
 
-from batchmill.cli import operations, options
+from batchmill.cli import operations, options, reports
 from batchmill.cli.options import Values
-from batchmill.cli.terminal import counted, interrupt_once, say, start_logging
-from batchmill.errors import BatchmillError, InputError
+from batchmill.cli.terminal import interrupt_once, say, start_logging
+from batchmill.errors import BatchmillError, InputError, RefusedFileError
 from batchmill.names import check_name, default_alias
 
 if TYPE_CHECKING:
@@ -32,7 +32,8 @@ class _Group(click.Group):
         try:
             return super().invoke(ctx)
         except BatchmillError as error:
-            say(f"error: {error}")
+            for fault in error.faults if isinstance(error, RefusedFileError) else [str(error)]:
+                say(f"error: {fault}")
             sys.exit(_REFUSED)
         except BrokenPipeError:
             raise  # the reader has seen enough, and click leaves quietly
@@ -55,10 +56,12 @@ def cli() -> None:
 @options.file
 @options.model
 @options.output
-@options.output_format
+@options.output_format()
 @options.name
 @options.alias
 @options.reading
+@options.schema
+@options.dry_run
 @options.request_defaults
 @options.gpu
 @options.executor_options
@@ -67,10 +70,12 @@ def run(
     file: Path,
     model: str,
     output: Path | None,
-    file_format: str | None,
+    output_format: str | None,
     name: str | None,
     alias: str | None,
     reading: Values,
+    schema: object,
+    dry_run: bool,
     defaults: Values,
     gpu: str | None,
     executor: Values,
@@ -81,6 +86,7 @@ def run(
     The same command again does only what is left.
     """
     _require_worker_extra("run")
+    from batchmill.cli.count import preview
     from batchmill.cli.run import run_file
     from batchmill.formats.export import Export
     from batchmill.settings import load_settings
@@ -88,10 +94,13 @@ def run(
     from batchmill_worker.startup import plan_posts
 
     alias = _alias(model, alias)
-    source = _input_file(file, alias, defaults, reading)
+    source = _input_file(file, alias, defaults, reading, schema)
     plan = partial(plan_posts, load_settings(**given), model, alias, Options(**executor), gpu)
     with _database(given) as database:
-        export = Export(output, file_format, keep=[file, Path(database.location)])
+        read = Path("/dev/stdin") if str(file) == "-" else file
+        export = Export(output, output_format, keep=[read, Path(model), Path(database.location)])
+        if dry_run:
+            sys.exit(0 if preview(source, model, executor.get("chat_template")) else 1)
         succeeded = run_file(database, source, plan, name, export)
     sys.exit(0 if succeeded else 1)
 
@@ -102,7 +111,10 @@ def run(
 @options.name
 @click.option("--priority", type=int, default=0, help="Higher runs first. [default: 0]")
 @options.deadline
+@click.option("--idempotency-key", help="A repeat under this key gives the first batch's id.")
 @options.reading
+@options.schema
+@options.dry_run
 @options.request_defaults
 @options.producer_settings
 def submit(
@@ -111,20 +123,28 @@ def submit(
     name: str | None,
     priority: int,
     deadline: datetime | timedelta | None,
+    idempotency_key: str | None,
     reading: Values,
+    schema: object,
+    dry_run: bool,
     defaults: Values,
     given: Values,
 ) -> None:
     """Store a file as a batch for the workers, and print its id."""
+    from batchmill.cli.count import preview
     from batchmill.client import Client
     from batchmill.store.spool import Spool
     from batchmill.store.submissions import Terms
 
     terms = Terms(priority, deadline)
-    source = _input_file(file, None if model is None else _alias(model), defaults, reading)
+    source = _input_file(file, None if model is None else _alias(model), defaults, reading, schema)
+    if dry_run:
+        # Most often it is only a name, whose vocabulary the workers alone have.
+        is_model = model and ("/" in model or Path(model).exists()) and _has_worker_extra()
+        sys.exit(0 if preview(source, model if is_model else None, None) else 1)
     with Client(**given) as client, Spool() as spool:
-        source.read(spool.add)
-        click.echo(client._submit_spool(spool, name, terms).id)
+        source.read(spool)
+        click.echo(client._submit_spool(spool, name, terms, idempotency_key).id)
 
 
 @cli.command()
@@ -157,43 +177,6 @@ def worker(
 
 
 @cli.command()
-@click.argument("batch", required=False)
-@click.option("--json", "as_json", is_flag=True, help="Print JSON.")
-@options.reader_settings
-def status(batch: str | None, as_json: bool, given: Values) -> None:
-    """Show one batch, or the recent batches and the workers."""
-    from batchmill.cli.status import show_batch, show_overview
-    from batchmill.store import controls, progress
-
-    with _database(given) as database:
-        batch_id = None if batch is None else progress.find_batch(database, batch)
-        controls.expire_overdue(database, batch_id)
-        if batch_id is None:
-            show_overview(progress.overview(database), as_json)
-        else:
-            show_batch(progress.of_batch(database, batch_id), as_json)
-
-
-@cli.command()
-@click.argument("batch")
-@options.output
-@options.output_format
-@options.reader_settings
-def results(batch: str, output: Path | None, file_format: str | None, given: Values) -> None:
-    """Export a batch's results so far, in input order."""
-    from batchmill.formats.export import Export
-    from batchmill.store import progress
-    from batchmill.store.results import in_input_order
-
-    with _database(given) as database:
-        export = Export(output, file_format, keep=[Path(database.location)])
-        batch_id = progress.find_batch(database, batch)
-        written = export.write(in_input_order(database, batch_id))
-        if missing := progress.of_batch(database, batch_id).total - written:
-            say(f"{counted(missing, 'job')} left out, as not yet ended")
-
-
-@cli.command()
 @options.file
 @options.model
 @options.reading
@@ -212,7 +195,7 @@ def count(file: Path, model: str, reading: Values, chat_template: str | None) ->
 @click.option("--max-tokens", type=int, help="Each reply's new total. [default: until the end]")
 @click.option("--model", help="Do the work here and now, for a batch that `run` made.")
 @options.output
-@options.output_format
+@options.output_format("--format")
 @options.gpu
 @options.executor_options
 @options.worker_settings
@@ -221,14 +204,14 @@ def extend(
     max_tokens: int | None,
     model: str | None,
     output: Path | None,
-    file_format: str | None,
+    output_format: str | None,
     gpu: str | None,
     executor: Values,
     given: Values,
 ) -> None:
     """Continue the replies that ran out of tokens or context, from where they stopped."""
     if model is None:
-        if output or file_format or gpu or executor:
+        if output or output_format or gpu or executor:
             raise InputError("-o and the worker's options need --model")
         operations.extend(target, max_tokens, given)
         return
@@ -241,13 +224,16 @@ def extend(
 
     plan = partial(plan_posts, load_settings(**given), model, options=Options(**executor), gpu=gpu)
     with _database(given) as database:
-        export = Export(output, file_format, keep=[Path(database.location)])
+        export = Export(output, output_format, keep=[Path(model), Path(database.location)])
         succeeded = extend_here(database, target, max_tokens, plan, export)
     sys.exit(0 if succeeded else 1)
 
 
-for control in (operations.wait, operations.cancel, operations.retry, operations.delete):
-    cli.add_command(control)
+for command in (
+    *(reports.status, reports.results, reports.wait),
+    *(operations.cancel, operations.retry, operations.delete),
+):
+    cli.add_command(command)
 
 
 @cli.group()
@@ -273,22 +259,26 @@ def _database(given: Values) -> Iterator["Database"]:
         yield database
 
 
-def _input_file(path: Path, model: str | None, defaults: Values, reading: Values) -> "InputFile":
+def _input_file(
+    path: Path, model: str | None, defaults: Values, reading: Values, schema: object = None
+) -> "InputFile":
     from batchmill.formats.batch_input import InputFile
     from batchmill.request import check_defaults
 
-    check_defaults(defaults)
-    return InputFile(path, model, defaults, **reading)
+    return InputFile(path, model, check_defaults(defaults | {"response_format": schema}), **reading)
 
 
 def _alias(model: str, alias: str | None = None) -> str:
     return check_name("the model's name", default_alias(model) if alias is None else alias)
 
 
+def _has_worker_extra() -> bool:
+    modules = ["llama_cpp", "gguf", "huggingface_hub", "llguidance", "psutil", "pynvml"]
+    return all(map(find_spec, modules))
+
+
 def _require_worker_extra(command: str) -> None:
-    if not all(
-        map(find_spec, ["llama_cpp", "gguf", "huggingface_hub", "llguidance", "psutil", "pynvml"])
-    ):
+    if not _has_worker_extra():
         raise InputError(
             f"`batchmill {command}` needs the worker extra; in a checkout, "
             "install it with: pip install '.[worker]'"

@@ -1,36 +1,101 @@
-"""`batchmill count`."""
+"""`batchmill count` and `--dry-run`: what a file's prompts come to, with nothing generated."""
 
 import sys
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass
+from typing import TYPE_CHECKING
 
-from batchmill.cli.terminal import counted, say
+import click
+
+from batchmill.cli.terminal import counted, printable, say
 from batchmill.formats.batch_input import InputFile
 from batchmill.formats.batch_output import json_line
-from batchmill.request import Request
+from batchmill.request import Request, budget_of
 from batchmill.store.spool import Spool
-from batchmill_worker.counting import open_prompt_builder
-from batchmill_worker.executor.errors import JobError
+
+if TYPE_CHECKING:
+    from batchmill_worker.executor.prompt import PromptBuilder
+
+
+@dataclass(slots=True)
+class _Totals:
+    requests: int = 0
+    tokens: int = 0
+    longest: int = 0
+    refused: int = 0
+
+    def count(self, prompts: "PromptBuilder", spool: Spool) -> Iterator[dict[str, object]]:
+        from batchmill_worker.executor.errors import JobError
+
+        for request in spool.requests():
+            line: dict[str, object] = {"custom_id": request.custom_id, "prompt_tokens": None}
+            try:
+                line["prompt_tokens"] = tokens = len(prompts.build(request).tokens)
+            except JobError as error:
+                self.refused += 1
+                yield line | {"error": error.failure.model_dump()}
+            else:
+                self.requests += 1
+                self.tokens, self.longest = self.tokens + tokens, max(self.longest, tokens)
+                yield line
+
+    def __str__(self) -> str:
+        return (
+            f"{counted(self.tokens, 'prompt token')} in {counted(self.requests, 'request')}; "
+            f"the longest has {self.longest:,}"
+        )
 
 
 def count_file(source: InputFile, model: str, chat_template: str | None) -> bool:
     """Print a line for each request, then the totals. False if a prompt could not be built."""
-    total = longest = refused = 0
+    from batchmill_worker.counting import open_prompt_builder
+
+    totals = _Totals()
     with Spool() as spool:
-        source.read(spool.add)
+        source.read(spool)
         with open_prompt_builder(model, chat_template) as prompts:
-            for row in (row for chunk in spool.chunks() for row in chunk):
-                line: dict[str, object] = {"custom_id": row.custom_id, "prompt_tokens": None}
-                try:
-                    count = len(prompts.build(Request.model_validate_json(row.body)).tokens)
-                except JobError as error:
-                    line["error"] = error.failure.model_dump()
-                    refused += 1
-                else:
-                    line["prompt_tokens"] = count
-                    total, longest = total + count, max(longest, count)
-                sys.stdout.buffer.write(json_line(line))
-        sys.stdout.flush()
-        requests = counted(spool.counts.total() - refused, "request")
-    say(f"{counted(total, 'prompt token')} in {requests}; the longest has {longest:,}")
-    if refused:
-        say(f"{counted(refused, 'request')} could not be counted")
-    return not refused
+            sys.stdout.buffer.writelines(map(json_line, totals.count(prompts, spool)))
+    sys.stdout.flush()
+    say(str(totals))
+    if totals.refused:
+        say(f"{counted(totals.refused, 'request')} could not be counted")
+    return not totals.refused
+
+
+def preview(source: InputFile, model: str | None, chat_template: str | None) -> bool:
+    """Print the first prompt and the totals. False if a prompt could not be built."""
+    with Spool() as spool:
+        source.read(spool)
+        first, totals = next(spool.requests()), _Totals()
+        if model is None:
+            turns = (f"[{turn.role}]\n{turn.content}" for turn in first.messages or ())
+            _show("\n".join(turns) or str(first.prompt))
+            requests = counted(spool.counts.total(), "request")
+            _show(f"{requests}; for their tokens, give --model the model's file or repository")
+        else:
+            from batchmill_worker.counting import open_prompt_builder
+
+            with open_prompt_builder(model, chat_template) as prompts:
+                for number, line in enumerate(totals.count(prompts, spool)):
+                    if "error" in line and totals.refused == 1:
+                        say(f"{line['custom_id']} would fail: {line['error']}")
+                    elif number == 0:
+                        _show(prompts.spell(prompts.build(first).tokens))
+            _show(f"{totals}" + f"; {totals.refused:,} more would fail" * bool(totals.refused))
+        _show(_budget(spool.requests()))
+    return not totals.refused
+
+
+def _budget(requests: Iterable[Request]) -> str:
+    tokens = unbounded = 0
+    for request in requests:
+        budget = budget_of(request)
+        unbounded += budget is None
+        tokens += (budget or 0) * (request.n or 1)
+    if unbounded:
+        return f"no bound on the completion tokens of {counted(unbounded, 'request')}"
+    return f"at most {counted(tokens, 'completion token')}"
+
+
+def _show(text: str) -> None:
+    click.echo("\n".join(map(printable, text.split("\n"))))

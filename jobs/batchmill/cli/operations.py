@@ -1,6 +1,5 @@
 """The commands that act on a stored batch or job."""
 
-import sys
 from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import TYPE_CHECKING
@@ -20,26 +19,9 @@ target = click.argument("target", metavar="BATCH|JOB")
 @click.command()
 @target
 @options.producer_settings
-def wait(target: str, given: Values) -> None:
-    """Wait until a batch or job has ended. Exits 1 unless all succeeded."""
-    from batchmill.cli.status import describe, say_labelled
-    from batchmill.result import Result
-
-    with _handle(target, given) as handle:
-        end = handle.wait()
-    if isinstance(end, Result):
-        say(f"{end.job_id} {end.status}" + (f": {end.error.message}" if end.error else ""))
-        sys.exit(0 if end.status == "succeeded" else 1)
-    say_labelled(describe(end))
-    sys.exit(0 if end.succeeded == end.total else 1)
-
-
-@click.command()
-@target
-@options.producer_settings
 def cancel(target: str, given: Values) -> None:
     """Stop the jobs that have not ended. They keep their text so far."""
-    with _handle(target, given) as handle:
+    with open_handle(target, given) as handle:
         say(f"{counted(handle.cancel(), 'job')} cancelled")
 
 
@@ -48,12 +30,12 @@ def cancel(target: str, given: Values) -> None:
 @options.producer_settings
 def retry(target: str, given: Values) -> None:
     """Queue again the jobs that failed, were cancelled or expired."""
-    with _handle(target, given) as handle:
+    with open_handle(target, given) as handle:
         _say_queued(handle, handle.retry())
 
 
 def extend(target: str, max_tokens: int | None, given: Values) -> None:
-    with _handle(target, given) as handle:
+    with open_handle(target, given) as handle:
         _say_queued(handle, handle.extend(max_tokens))
 
 
@@ -70,13 +52,13 @@ def _say_queued(handle: "Batch | Job", count: int) -> None:
 @options.producer_settings
 def delete(target: str, given: Values) -> None:
     """Remove a batch or a lone job, with its requests and results."""
-    with _handle(target, given) as handle:
+    with open_handle(target, given) as handle:
         handle.delete()
         say(f"{handle.id} deleted")
 
 
 @contextmanager
-def _handle(target: str, given: Values) -> Iterator["Batch | Job"]:
+def open_handle(target: str, given: Values) -> Iterator["Batch | Job"]:
     from batchmill.client import Client
     from batchmill.store.ids import is_job_id
 

@@ -1,5 +1,6 @@
 """Options that several commands share. Each group reaches its command as one dict."""
 
+import json
 import re
 from collections.abc import Callable
 from datetime import datetime, timedelta
@@ -8,6 +9,8 @@ from pathlib import Path
 from typing import Any
 
 import click
+
+from batchmill.formats import kinds
 
 Command = Callable[..., Any]
 Values = dict[str, Any]
@@ -189,11 +192,61 @@ model = click.option(
 )
 alias = click.option("--alias", help="The model's name in jobs. [default: the file's stem]")
 name = click.option("--name", help="A name for the batch, to use in place of its id.")
+
+
+def _schema_format(_context: object, _option: object, path: Path | None) -> object:
+    """A JSON schema, bare or inside one of the objects in which OpenAI takes it."""
+    try:
+        given = None if path is None else json.loads(path.read_text(encoding="utf-8-sig"))
+    except (OSError, ValueError, RecursionError) as error:
+        raise click.BadParameter(f"{path} cannot be read as JSON: {error}") from None
+    if path is None or (isinstance(given, dict) and given.get("type") == "json_schema"):
+        return given
+    if not isinstance(given, dict):
+        raise click.BadParameter(f"{path} must hold a JSON schema, which is an object")
+    return {"type": "json_schema", "json_schema": given if "schema" in given else {"schema": given}}
+
+
+def _encoding(_context: object, _option: object, name: str | None) -> str | None:
+    try:
+        "-".encode(name or "utf-8")
+    except (LookupError, UnicodeError):
+        raise click.BadParameter(f"{name!r} is not a text encoding; try cp1252 or utf-16") from None
+    return name
+
+
+schema = click.option(
+    "--schema",
+    type=click.Path(path_type=Path, readable=False),
+    callback=_schema_format,
+    metavar="FILE",
+    help="A JSON schema for the replies. Its properties become columns.",
+)
 reading = _group(
     "reading",
     {
-        "raw": click.option(
-            "--raw", is_flag=True, help="A plain row's `prompt` is raw text, not a user message."
+        "input_format": click.option(
+            "--format",
+            "input_format",
+            type=click.Choice(kinds.INPUTS),
+            help="The input's format. [default: from its ending]",
+        ),
+        **_options(
+            encoding={"callback": _encoding, "metavar": "NAME", "help": "[default: utf-8]"},
+            template={"metavar": "JINJA", "help": "Make the prompt of a row: 'Rate: {{ text }}'."},
+            system={"metavar": "JINJA", "help": "A system message, for chats that have none."},
+            prompt_column={"metavar": "NAME", "help": "[default: prompt or messages]"},
+            id_column={"metavar": "NAME", "help": "'' for row numbers. [default: custom_id or id]"},
+            raw={"is_flag": True, "help": "A row's prompt is raw text, not a user message."},
+            limit={"type": click.IntRange(1, 2**62), "metavar": "N", "help": "Read only N rows."},
+            skip_invalid={"is_flag": True, "help": "Store bad rows as failed, and run the rest."},
+        ),
+        "field_columns": click.option(
+            "--field-column",
+            "field_columns",
+            multiple=True,
+            metavar="NAME",
+            help="This column sets the request field of its name. May be repeated.",
         ),
         "dropped": click.option(
             "--drop-field",
@@ -204,9 +257,19 @@ reading = _group(
         ),
     },
 )
+dry_run = click.option(
+    "--dry-run", is_flag=True, help="Show the first prompt and the token totals; store nothing."
+)
 output = click.option(
     "-o", "--output", type=click.Path(path_type=Path, readable=False), help="Write results here."
 )
-output_format = click.option(
-    "--format", "file_format", type=click.Choice(["jsonl"]), help="[default: from -o's ending]"
-)
+
+
+def output_format(*other_flags: str) -> Callable[[Command], Command]:
+    return click.option(
+        *other_flags,
+        "--output-format",
+        "output_format",
+        type=click.Choice(kinds.OUTPUTS),
+        help="[default: from -o's ending, else jsonl]",
+    )

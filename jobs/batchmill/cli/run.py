@@ -7,7 +7,7 @@ from collections.abc import Callable
 from contextlib import ExitStack
 
 from batchmill.cli.meter import Meter
-from batchmill.cli.status import describe, say_labelled
+from batchmill.cli.summary import say_summary
 from batchmill.cli.terminal import counted, say
 from batchmill.errors import InputError
 from batchmill.formats.batch_input import InputFile
@@ -36,7 +36,7 @@ def run_file(
     speed = _NOTHING_LEFT
     with ExitStack() as stack:
         spool = stack.enter_context(Spool())
-        source.read(spool.add)
+        source.read(spool)
         database.check()
         posts = plan()
         key = _key(spool, posts[0].model.fingerprint, name, posts[0].options)
@@ -100,7 +100,7 @@ def _work(database: Database, batch_id: str, posts: list[Post], executors: list[
     )
     try:
         with Meter(status) as meter:
-            work_until_done(batch_id, feeds, meter.show)
+            work_until_done(batch_id, feeds, meter.count)
             return meter.speed()
     except KeyboardInterrupt:
         say("interrupted; the work so far is stored, and the same command goes on from it")
@@ -111,13 +111,10 @@ def _conclude(database: Database, batch_id: str, speed: str, export: Export) -> 
     places = f"the `results` view of {database.location}"
     # A terminal is no place for a whole batch.
     if export.path or not sys.stdout.isatty():
-        export.write(results.in_input_order(database, batch_id))
+        export.write_batch(database, batch_id)
         places = f"{export.path or 'standard output'}, and {places}"
     else:
-        places += f"; export them with `batchmill results {batch_id} -o FILE.jsonl`"
+        places += f"; export them with `batchmill results {batch_id} -o FILE.csv`"
     status = progress.of_batch(database, batch_id)
-    lines = [*describe(status), ("speed", speed)]
-    if status.failed and (failed := results.first_failed(database, batch_id)) and failed.error:
-        lines.append(("failure", f"{failed.custom_id}: {failed.error.message}"))
-    say_labelled([*lines, ("results", places)])
+    say_summary(database, status, [("speed", speed), ("results", places)])
     return status.succeeded == status.total

@@ -6,7 +6,7 @@ from typing import get_args
 import click
 from pydantic_core import to_jsonable_python
 
-from batchmill.cli.terminal import printable, say
+from batchmill.cli.terminal import printable
 from batchmill.formats.batch_output import json_line
 from batchmill.result import BatchStatus, Status
 from batchmill.store.progress import Overview
@@ -32,11 +32,6 @@ def describe(status: BatchStatus) -> list[tuple[str, str]]:
     ]
     waiting = [_unserved(model, status.served_models) for model in status.unserved_models]
     return lines + [("waiting", text) for text in waiting]
-
-
-def say_labelled(lines: Iterable[tuple[str, str]]) -> None:
-    for label, text in lines:
-        say(f"{label:<9}{text}")
 
 
 def show_batch(status: BatchStatus, as_json: bool) -> None:

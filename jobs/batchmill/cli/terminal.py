@@ -3,6 +3,7 @@
 import logging
 import signal
 import sys
+from typing import TextIO
 
 
 def printable(text: str) -> str:
@@ -12,8 +13,8 @@ def printable(text: str) -> str:
     return "".join(c if c.isprintable() else repr(c)[1:-1] for c in text)
 
 
-def say(message: str) -> None:
-    print(printable(message), file=sys.stderr, flush=True)
+def say(message: str, stream: TextIO | None = None) -> None:
+    print(printable(message), file=stream or sys.stderr, flush=True)
 
 
 def counted(count: int, noun: str) -> str:

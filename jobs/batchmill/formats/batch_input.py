@@ -1,146 +1,119 @@
-"""Read requests from JSONL: OpenAI's batch lines, or plain rows with `prompt` or `messages`."""
+"""Read a file of any format into a spool of requests, or say what is wrong with it."""
 
-import json
-from collections.abc import Callable, Collection, Iterator, Mapping
-from dataclasses import dataclass, field
+import logging
+from collections.abc import Generator, Mapping
+from contextlib import closing
+from itertools import islice
 from pathlib import Path
 from typing import Any
 
-from batchmill.errors import InputError
-from batchmill.request import MAX_REQUEST_BYTES, Request, UnknownFieldError, parse_request
+from batchmill.errors import InputError, RefusedFileError
+from batchmill.formats import kinds
+from batchmill.formats.csv_rows import read_csv
+from batchmill.formats.json_rows import read_json
+from batchmill.formats.recipe import Recipe
+from batchmill.formats.roles import Casting
+from batchmill.formats.row_template import RowTemplate
+from batchmill.formats.source import (
+    STDIN,
+    FileError,
+    Row,
+    open_bytes,
+    open_text,
+    read_prompt_lines,
+)
+from batchmill.layout import Layout
+from batchmill.store.spool import Spool
 
-_INPUT_OF_URL = {"/v1/chat/completions": "messages", "/v1/completions": "prompt"}
-_ENVELOPE = ("custom_id", "method", "url", "body", "metadata")
+logger = logging.getLogger(__name__)
+
+_FAULTS_SHOWN = 5
 
 
-@dataclass(frozen=True, slots=True)
 class InputFile:
-    path: Path
-    model: str | None = None
-    """Overrides the model that a line names."""
-    defaults: Mapping[str, Any] = field(default_factory=dict)
-    raw: bool = False
-    """Whether a plain row's `prompt` is a raw prompt rather than one user message."""
-    dropped: Collection[str] = ()
-    """The fields to leave out of each request and message."""
+    """The options are those of the command line, and are checked at once."""
 
-    def read(self, accept: Callable[[Request, str], None]) -> None:
-        """Call `accept(request, "line N")` for each request.
+    def __init__(
+        self,
+        path: Path,
+        model: str | None = None,
+        defaults: Mapping[str, Any] | None = None,
+        *,
+        input_format: str | None = None,
+        encoding: str = "utf-8",
+        template: str | None = None,
+        system: str | None = None,
+        raw: bool = False,
+        limit: int | None = None,
+        skip_invalid: bool = False,
+        **columns: Any,
+    ) -> None:
+        self.model = model
+        self._path = path
+        self._name = "standard input" if path == STDIN else str(path)
+        self._format = input_format or kinds.of_input(path, self._name)
+        self._encoding = encoding
+        self._limit = limit
+        self._skip_invalid = skip_invalid
+        self._casting = Casting(
+            is_table=self._format not in ("json", "jsonl"),
+            template=None if template is None else RowTemplate("--template", template),
+            system=None if system is None else RowTemplate("--system", system),
+            **columns,
+        )
+        self._recipe = Recipe(self._casting, model, defaults or {}, raw=raw)
 
-        An `InputError`, from a line or from `accept`, is given its file and line.
-        """
-        count = 0
-        for number, line in self._lines():
-            count += 1
-            try:
-                row = _parse_line(line)
-                unnamed = "" if "custom_id" in line else ", whose id is its row number"
-                accept(self._request(row, count), f"line {number}{unnamed}")
-            except InputError as error:
-                raise InputError(f"{self.path}, line {number}: {error}") from None
-        if not count:
-            raise InputError(f"{self.path}: has no requests")
-
-    def _lines(self) -> Iterator[tuple[int, str]]:
+    def read(self, spool: Spool) -> None:
+        faults: list[str] = []
         try:
-            # Bytes that are not UTF-8 pass as surrogates, so that their line can be named.
-            with self.path.open(encoding="utf-8-sig", errors="surrogateescape") as file:
-                lines = iter(lambda: file.readline(MAX_REQUEST_BYTES + 1), "")
-                for number, line in enumerate(lines, 1):
-                    if not line.isspace():
-                        yield number, line
-        except OSError as error:
-            raise InputError(f"{self.path}: {error.strerror}") from None
+            with closing(self._rows(spool.layout)) as rows:
+                for number, row in enumerate(islice(rows, self._limit), 1):
+                    if (fault := self._add(spool, row, number)) is None:
+                        continue
+                    if len(faults) < _FAULTS_SHOWN:
+                        faults.append(f"{self._name}, {row.place}: {fault}")
+                    elif not self._skip_invalid:
+                        raise RefusedFileError([*faults, "and more; --skip-invalid runs the rest"])
+        except FileError as error:
+            place = ", ".join(filter(None, [self._name, error.place]))
+            raise RefusedFileError([*faults, f"{place}: {error}"]) from None
+        if faults and not (self._skip_invalid and spool.counts):
+            raise RefusedFileError(faults)
+        if not spool.counts:
+            raise InputError(f"{self._name}: has no requests")
+        if faults:
+            logger.warning("\n".join([*faults, f"invalid, so failed: {spool.invalid:,} in all"]))
 
-    def _request(self, row: dict[str, Any], row_number: int) -> Request:
-        is_plain = "body" not in row and ("url" not in row or "prompt" in row or "messages" in row)
-        fields = row if is_plain else _open_envelope(row)
-        defaults = {**self.defaults, "custom_id": str(row_number)}
-        if self.dropped:
-            fields = self._without_dropped(fields)
-        prompt = fields.get("prompt")
-        text = prompt[0] if isinstance(prompt, list) and len(prompt) == 1 else prompt
-        # Any other prompt is token ids, or is left for its own error.
-        if (
-            is_plain
-            and not self.raw
-            and isinstance(text, str)
-            and text
-            and fields.get("messages") is None
-        ):
-            fields = {**fields, "prompt": None, "messages": [{"role": "user", "content": text}]}
+    def _rows(self, layout: Layout) -> Generator[Row]:
+        if self._format == "parquet":
+            from batchmill.formats.parquet_rows import read_parquet
+
+            with open_bytes(self._path) as binary:
+                yield from read_parquet(binary, self._casting.roles, layout)
+            return
+        with open_text(self._path, self._encoding) as file:
+            if self._format == "text":
+                yield from read_prompt_lines(file)
+            elif self._casting.is_table:
+                yield from read_csv(file, self._casting.roles)
+            else:
+                yield from read_json(file)
+
+    def _add(self, spool: Spool, row: Row, number: int) -> str | None:
+        """Returns the row's fault, if it has one."""
+        recipe, custom_id = self._recipe, None
+        cells = None if recipe.is_envelope(row.cells) else row.cells
         try:
-            return parse_request(fields, model=self.model, defaults=defaults)
-        except UnknownFieldError as error:
-            raise InputError(f"{error} (--drop-field {error.name:.60} leaves it out)") from None
+            custom_id = recipe.own_id(row.cells) if row.cells or not row.fault else None
+            if row.fault:
+                raise InputError(row.fault)
+            request = recipe.request(row.cells, number if custom_id is None else custom_id)
+            unnamed = ", whose id is its row number" if custom_id is None else ""
+            spool.add(request, row.place + unnamed, cells)
         except InputError as error:
-            if fields.get("prompt") is not prompt:
-                raise InputError(str(error).replace("messages[0].content", "prompt")) from None
-            raise
-
-    def _without_dropped(self, fields: dict[str, Any]) -> dict[str, Any]:
-        kept = {name: value for name, value in fields.items() if name not in self.dropped}
-        if isinstance(messages := kept.get("messages"), list):
-            kept["messages"] = [
-                {name: value for name, value in message.items() if name not in self.dropped}
-                if isinstance(message, dict)
-                else message
-                for message in messages
-            ]
-        return kept
-
-
-def _parse_line(line: str) -> dict[str, Any]:
-    try:
-        if len(line.encode()) > MAX_REQUEST_BYTES:
-            raise InputError(f"is longer than the limit of {MAX_REQUEST_BYTES:,} bytes")
-        row = _decoder.decode(line)
-    except UnicodeEncodeError:
-        raise InputError("is not UTF-8 text; save the file as UTF-8, uncompressed") from None
-    except json.JSONDecodeError as error:
-        raise InputError(
-            f"is not JSON ({error.msg.removesuffix(' at')} at column {error.pos + 1}); "
-            "each line must be one whole JSON object, with no array around them"
-        ) from None
-    except RecursionError:
-        raise InputError("is nested too deeply") from None
-    except ValueError as error:
-        raise InputError(str(error).partition(";")[0]) from None
-    if not isinstance(row, dict):
-        raise InputError("is not a JSON object; each line must be one, with no array around them")
-    return row
-
-
-def _without_repeats(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
-    fields: dict[str, Any] = {}
-    for name, value in pairs:
-        if name in fields:
-            raise InputError(f"{name:.60}: is given twice")
-        fields[name] = value
-    return fields
-
-
-_decoder = json.JSONDecoder(object_pairs_hook=_without_repeats)
-
-
-def _open_envelope(line: dict[str, Any]) -> dict[str, Any]:
-    """The request fields of one line of OpenAI's batch format."""
-    for name in line:
-        if name not in _ENVELOPE:
-            raise InputError(f"{name:.60}: does not belong beside `body`; request fields go in it")
-    body, url = line.get("body"), line.get("url")
-    if line.get("method") not in (None, "POST"):
-        raise InputError("method: must be POST")
-    if not isinstance(body, dict):
-        raise InputError("body: must be a JSON object")
-    if url is not None:
-        if not isinstance(url, str) or url not in _INPUT_OF_URL:
-            raise InputError(f"url: must be {' or '.join(_INPUT_OF_URL)}")
-        if body.get(_INPUT_OF_URL[url]) is None:
-            raise InputError(f"body: needs `{_INPUT_OF_URL[url]}` for {url}")
-    for name in ("custom_id", "metadata"):
-        if line.get(name) is not None:
-            if body.get(name) is not None:
-                raise InputError(f"{name}: is given both beside `body` and in it")
-            body[name] = line[name]
-    return body
+            fault = row.fault or str(error)
+            if self._skip_invalid:
+                name = str(number if custom_id is None else custom_id)
+                spool.add_invalid(name, f"{row.place}: {fault}", cells)
+            return fault
+        return None

@@ -1,50 +1,88 @@
 """Write a stream of results to a file that is replaced whole, or to standard output."""
 
+import codecs
+import gzip
 import os
 import secrets
 import shutil
 import sys
 from collections.abc import Iterable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext, suppress
 from pathlib import Path
-from typing import BinaryIO
+from typing import IO, cast
 
 from batchmill.errors import InputError
-from batchmill.formats.batch_output import output_line
-from batchmill.result import Result
+from batchmill.formats import kinds
+from batchmill.formats.batch_output import json_line, output_line
+from batchmill.formats.csv_output import csv_line
+from batchmill.formats.flat import FlatTable
+from batchmill.layout import Layout
+from batchmill.store import results
+from batchmill.store.database import Database
+from batchmill.store.results import Answered
+
+_STDOUT = Path("-")
 
 
 class Export:
     """Checked when it is made, so that a bad path is refused before days of work."""
 
     def __init__(self, path: Path | None, file_format: str | None, keep: Iterable[Path]) -> None:
-        """`path` is `None` for standard output. It may not be one of the files to `keep`."""
-        self.path = path
-        if path is None:
-            return
-        with self._reporting():
-            if file_format is None and path.suffix.lower() != ".jsonl":
-                raise InputError(f"{path}: the name must end in .jsonl, or give --format jsonl")
-            if path.exists() and not path.is_file():
-                raise InputError(f"{path}: is not a regular file; without -o, results go to stdout")
-            if any(path.resolve() == other.resolve() for other in keep):
-                raise InputError(f"{path}: is the input or the database; choose another output")
-            draft = _draft_of(path.resolve())
-            draft.touch()
-            draft.unlink()
+        """`path` is `None` or `-` for standard output. It may not be one of the files to `keep`."""
+        self.path = None if path == _STDOUT else path
+        self.format = file_format or (kinds.of_output(self.path) if self.path else "jsonl")
+        self.written = 0
+        """The number of jobs in the last export."""
+        if self.path:
+            with self._reporting():
+                _check(self.path, keep)
+        elif self.format == "parquet" and sys.stdout.isatty():
+            raise InputError("Parquet is not for a terminal; name a file with -o")
 
-    def write(self, results: Iterable[Result]) -> int:
-        """Returns the number of results written."""
-        count = 0
+    @property
+    def needs_cells(self) -> bool:
+        return self.format != "jsonl"
+
+    def write_batch(self, database: Database, batch_id: str) -> None:
+        """Its results so far, in input order."""
+        answered = results.in_input_order(database, batch_id, with_cells=self.needs_cells)
+        self.write(results.layout_of(database, batch_id), answered)
+
+    def write(self, layout: Layout, answered: Iterable[Answered], *, live: bool = False) -> None:
+        """With `live`, each line is passed on at once."""
+        table = FlatTable(layout)
         with self._open() as file:
-            for result in results:
-                file.write(output_line(result))
-                count += 1
+            if self.format == "parquet":
+                from batchmill.formats.arrow_output import write_parquet
+
+                write_parquet(file, table, table.rows(self._counting(answered)))
+            else:
+                for line in self._lines(table, self._counting(answered)):
+                    file.write(line)
+                    if live:
+                        file.flush()
             file.flush()
-        return count
+
+    def _counting(self, answered: Iterable[Answered]) -> Iterator[Answered]:
+        self.written = 0
+        for self.written, item in enumerate(answered, 1):
+            yield item
+
+    def _lines(self, table: FlatTable, answered: Iterable[Answered]) -> Iterator[bytes]:
+        names = [column.name for column in table.columns]
+        if self.format == "jsonl":
+            yield from (output_line(item.result) for item in answered)
+        elif self.format == "flat-jsonl":
+            yield from (json_line(dict(zip(names, r, strict=True))) for r in table.rows(answered))
+        else:
+            delimiter, shown = "\t" if self.format == "tsv" else ",", self.path is None
+            # Without a BOM, Excel takes a file for one in the local code page.
+            bom = b"" if shown else codecs.BOM_UTF8
+            yield bom + csv_line(names, delimiter, for_terminal=shown)
+            yield from (csv_line(r, delimiter, for_terminal=shown) for r in table.rows(answered))
 
     @contextmanager
-    def _open(self) -> Iterator[BinaryIO]:
+    def _open(self) -> Iterator[IO[bytes]]:
         if self.path is None:
             yield sys.stdout.buffer
             return
@@ -55,7 +93,12 @@ class Export:
                 with draft.open("xb") as file:
                     if target.exists():
                         shutil.copymode(target, draft)
-                    yield file
+                    is_packed = kinds.is_gzip(self.path)
+                    with (
+                        gzip.GzipFile("", "wb", 4, file) if is_packed else nullcontext(file) as out
+                    ):
+                        yield cast(IO[bytes], out)
+                    file.flush()
                     os.fsync(file.fileno())
                 draft.replace(target)
             finally:
@@ -66,7 +109,19 @@ class Export:
         try:
             yield
         except OSError as error:
-            raise InputError(f"{self.path}: cannot be written: {error.strerror}") from None
+            raise InputError(f"{self.path}: cannot be written: {error.strerror or error}") from None
+
+
+def _check(path: Path, keep: Iterable[Path]) -> None:
+    if path.exists() and not path.is_file():
+        raise InputError(f"{path}: is not a regular file; without -o, results go to stdout")
+    for other in keep:
+        with suppress(OSError):
+            if path.resolve() == other.resolve() or path.samefile(other):
+                raise InputError(f"{path}: is the input or the database; choose another output")
+    draft = _draft_of(path.resolve())
+    draft.touch()
+    draft.unlink()
 
 
 def _draft_of(target: Path) -> Path:

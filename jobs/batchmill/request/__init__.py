@@ -1,5 +1,6 @@
 """What a job asks for."""
 
+from batchmill.request import foreign
 from batchmill.request.fields import (
     Request,
     budget_of,
@@ -28,6 +29,7 @@ __all__ = [
     "UnknownFieldError",
     "budget_of",
     "check_defaults",
+    "foreign",
     "length_class",
     "parse_each",
     "parse_request",

@@ -78,16 +78,21 @@ def parse_each(
             raise InputError(f"{origin}: {error}") from None
 
 
-def check_defaults(defaults: Mapping[str, Any]) -> None:
-    """Refuse bad request defaults once, before a row takes the blame for them."""
+def check_defaults(defaults: Mapping[str, Any]) -> dict[str, Any]:
+    """Refuse bad request defaults once, before a row takes the blame for them.
+
+    Returns those that are set, with any `response_format` as an object that no row checks again.
+    """
     for name in ("messages", "prompt", "custom_id"):
         if name in defaults:
             raise InputError(f"{name}: belongs to each request, not to the whole batch")
     try:
-        parse_request("", defaults=defaults)
+        sample = parse_request("", defaults=defaults)
     except InputError:
         # Some, such as `echo`, suit raw prompts alone.
-        parse_request({"prompt": "-"}, defaults=defaults)
+        sample = parse_request({"prompt": "-"}, defaults=defaults)
+    checked = {**defaults, "response_format": sample.response_format}
+    return {name: value for name, value in checked.items() if value is not None}
 
 
 def _refusal(fault: ErrorDetails) -> InputError:

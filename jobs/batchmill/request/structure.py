@@ -2,7 +2,7 @@
 
 import json
 import re
-from functools import lru_cache
+from functools import cached_property, lru_cache
 from typing import Annotated, Any, Literal, NamedTuple, Self
 
 from pydantic import (
@@ -97,6 +97,11 @@ class ResponseFormat(Part):
         return self
 
     def structure(self) -> Structure | None:
+        return self._structure
+
+    @cached_property
+    def _structure(self) -> Structure | None:
+        """One format may serve a million requests."""
         if self.type == "text":
             return None
         return Structure.of("json", _ANY_OBJECT if (given := self._schema()) is None else given)

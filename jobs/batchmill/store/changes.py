@@ -16,7 +16,8 @@ from batchmill.store import checkpoints as saved
 from batchmill.store import replies
 from batchmill.store.among import among
 from batchmill.store.clock import now
-from batchmill.store.database import Database, insert_many
+from batchmill.store.database import Database
+from batchmill.store.inserts import insert_many
 from batchmill.store.tables import (
     checkpoints,
     choices,
@@ -155,9 +156,7 @@ class Change:
             self.connection.execute(delete(checkpoints).where(among(checkpoints.c.job_id, job_ids)))
 
     def _number_ended(self) -> None:
-        counter, count = completion_counter.c.last, len(self.ended)
-        advance = update(completion_counter).values(last=counter + count).returning(counter)
-        first = self.connection.execute(advance).scalar_one() - count + 1
+        first = reserve_numbers(self.connection, len(self.ended))
         insert_many(
             self.connection,
             completions,
@@ -166,6 +165,13 @@ class Change:
                 for number, job in enumerate(self.ended, first)
             ],
         )
+
+
+def reserve_numbers(connection: Connection, count: int) -> int:
+    """The first of the next `count` completions. Others wait from here until the commit."""
+    counter = completion_counter.c.last
+    advance = update(completion_counter).values(last=counter + count).returning(counter)
+    return int(connection.execute(advance).scalar_one()) - count + 1
 
 
 @contextmanager

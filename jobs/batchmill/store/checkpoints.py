@@ -8,7 +8,8 @@ from sqlalchemy import Connection, Row, select
 
 from batchmill.attempt import Checkpoint, Outcome, Reply, join_stretches
 from batchmill.store.among import among
-from batchmill.store.database import Database, upsert
+from batchmill.store.database import Database
+from batchmill.store.inserts import upsert
 from batchmill.store.replies import PLAIN_FIELDS, reply_of
 from batchmill.store.tables import checkpoints, jobs
 

@@ -14,7 +14,15 @@ from batchmill.store.among import among
 from batchmill.store.changes import Change, Locked, changing
 from batchmill.store.clock import now
 from batchmill.store.database import Database
-from batchmill.store.tables import batches, choices, completions, has_status, jobs, lanes
+from batchmill.store.tables import (
+    INVALID_INPUT,
+    batches,
+    choices,
+    completions,
+    has_status,
+    jobs,
+    lanes,
+)
 
 _GROUP = 1000
 # Reopening a job moves all its tokens, which may be megabytes.
@@ -46,6 +54,7 @@ def cancel(database: Database, batch_or_job: str) -> int:
 def retry(database: Database, batch_or_job: str) -> int:
     """Queue the jobs that ended without succeeding. Returns how many."""
     unsuccessful = jobs.c.finished_at.is_not(None) & (jobs.c.status != "succeeded")
+    unsuccessful &= jobs.c.error_code.is_distinct_from(INVALID_INPUT)
     return sum(_each_group(database, batch_or_job, unsuccessful, _reopen, _REOPEN_GROUP))
 
 

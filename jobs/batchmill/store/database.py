@@ -1,25 +1,24 @@
 """Connections and transactions, alike on SQLite and PostgreSQL."""
 
+import os
 import sqlite3
 import threading
 import time
-from collections.abc import Collection, Iterator, Mapping, Sequence
-from contextlib import closing, contextmanager
+from collections.abc import Collection, Iterator
+from contextlib import contextmanager
 from pathlib import Path
+from weakref import WeakSet
 
 from sqlalchemy import (
     URL,
     Connection,
     Engine,
-    Table,
     create_engine,
     event,
     exc,
-    insert,
     make_url,
     text,
 )
-from sqlalchemy.dialects import postgresql, sqlite
 
 from batchmill.errors import DatabaseError, DatabaseUnavailableError, InputError
 from batchmill.store import schema
@@ -41,6 +40,22 @@ _TRANSACTION_SETTINGS = "SELECT " + ", ".join(
 _CLIENT_SESSION = "batchmill"
 # Alembic keeps the migration that is running in module globals.
 _migrating = threading.Lock()
+_engines: WeakSet[Engine] = WeakSet()
+
+
+def _before_fork() -> None:
+    """A child that inherits an open SQLite file believes that it holds its parent's locks."""
+    for engine in list(_engines):
+        if engine.dialect.name == "sqlite":
+            engine.dispose()
+
+
+def _in_the_child() -> None:
+    for engine in list(_engines):
+        engine.dispose(close=False)
+
+
+os.register_at_fork(before=_before_fork, after_in_child=_in_the_child)
 
 
 class Database:
@@ -53,6 +68,7 @@ class Database:
         self._engine = (
             _sqlite_engine(parsed) if self.is_sqlite else _postgresql_engine(parsed, session_name)
         )
+        _engines.add(self._engine)
         self._checked = False
         self.location = (
             str(parsed.database)
@@ -136,26 +152,6 @@ def end_sessions(connection: Connection, session_names: Collection[str]) -> None
         )
 
 
-def upsert(connection: Connection, table: Table) -> postgresql.Insert | sqlite.Insert:
-    """An INSERT that has the `on_conflict_*` methods."""
-    return (sqlite if connection.dialect.name == "sqlite" else postgresql).insert(table)  # type: ignore[no-any-return]
-
-
-def insert_many(connection: Connection, table: Table, rows: Sequence[Mapping[str, object]]) -> None:
-    """Rows with the same keys. On PostgreSQL, COPY costs half of what INSERT does, at both ends."""
-    if connection.dialect.name == "sqlite":
-        connection.execute(insert(table), rows)
-        return
-    statement = f"COPY {schema.POSTGRESQL_SCHEMA}.{table.name} ({', '.join(rows[0])}) FROM STDIN"
-    driver_error = connection.dialect.loaded_dbapi.Error
-    try:
-        with closing(connection.connection.cursor()) as cursor, cursor.copy(statement) as copy:
-            for row in rows:
-                copy.write_row(tuple(row.values()))
-    except driver_error as error:
-        raise exc.DBAPIError.instance(statement, None, error, driver_error) from error
-
-
 def _parse_url(given: str) -> URL:
     try:
         url = make_url(given)
@@ -186,6 +182,7 @@ def _postgresql_engine(url: URL, session_name: str) -> Engine:
     return create_engine(
         url.set(query={**defaults, **url.query, "application_name": session_name}),
         pool_pre_ping=True,
+        pool_timeout=None,
         hide_parameters=True,
         isolation_level="READ COMMITTED",
         execution_options={"schema_translate_map": {None: schema.POSTGRESQL_SCHEMA}},
@@ -194,7 +191,10 @@ def _postgresql_engine(url: URL, session_name: str) -> Engine:
 
 def _sqlite_engine(url: URL) -> Engine:
     engine = create_engine(
-        url, hide_parameters=True, connect_args={"timeout": _BUSY_SECONDS, "isolation_level": None}
+        url,
+        hide_parameters=True,
+        pool_timeout=None,
+        connect_args={"timeout": _BUSY_SECONDS, "isolation_level": None},
     )
     event.listen(engine, "connect", _prepare_sqlite)
     return engine

@@ -10,7 +10,8 @@ from batchmill.result import Failure
 from batchmill.store.among import among
 from batchmill.store.changes import changing
 from batchmill.store.clock import now
-from batchmill.store.database import Database, end_sessions, upsert
+from batchmill.store.database import Database, end_sessions
+from batchmill.store.inserts import upsert
 from batchmill.store.tables import has_status, jobs, workers
 
 # A job fails when this many leases on it are lost in a row with no progress.

@@ -1,5 +1,6 @@
 """How far the work has come, from the lanes' counts: the cost does not depend on batch sizes."""
 
+from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass
 from datetime import datetime
@@ -56,6 +57,25 @@ def of_batch(database: Database, batch_id: str) -> BatchStatus:
         if batch is None:
             raise NotFoundError(f"there is no batch {batch_id!r} in {database.location}")
         return _statuses(connection, [batch])[0]
+
+
+def tokens_per_second(database: Database) -> Counter[str]:
+    """For each batch, its share of its workers' recent speeds, going by the jobs that they hold."""
+    query = (
+        select(workers.c.id, workers.c.tokens_per_second, lanes.c.batch_id, func.count())
+        .select_from(workers.join(jobs, jobs.c.worker == workers.c.id).join(lanes))
+        .where(_alive, has_status("running"))
+        .group_by(workers.c.id, workers.c.tokens_per_second, lanes.c.batch_id)
+    )
+    with database.read() as connection:
+        rows = connection.execute(query).all()
+    held: Counter[str] = Counter()
+    for worker, _, _, count in rows:
+        held[worker] += count
+    speeds: Counter[str] = Counter()
+    for worker, speed, batch_id, count in rows:
+        speeds[batch_id] += speed * count / held[worker]
+    return speeds
 
 
 def overview(database: Database, newest: int = 20) -> Overview:

@@ -9,7 +9,7 @@ from batchmill.store.changes import changing
 from batchmill.store.clock import now
 from batchmill.store.controls import update_lanes
 from batchmill.store.database import Database
-from batchmill.store.tables import batches, jobs
+from batchmill.store.tables import batches, jobs, receipts
 
 _GROUP = 2000
 _LONG_AGO_SECONDS = -86_400
@@ -30,6 +30,7 @@ def delete_batch(database: Database, batch_id: str) -> None:
     hidden = {"staged_until": now(_LONG_AGO_SECONDS), "name": None, "key": None}
     with database.write() as connection:
         connection.execute(update(batches).filter_by(id=batch_id).values(hidden))
+        connection.execute(delete(receipts).filter_by(batch_id=batch_id))
         update_lanes(connection, batch_id, queued=0)
     discard(database, batch_id)
 

@@ -4,24 +4,38 @@ from collections.abc import Sequence
 from contextlib import suppress
 from dataclasses import dataclass
 from datetime import datetime, timedelta
+from operator import attrgetter
 from typing import Any
 
-from sqlalchemy import Connection, exc, insert, select, update
+from sqlalchemy import Connection, exc, func, insert, literal, select, update
 
 from batchmill.errors import DatabaseError, InputError
 from batchmill.names import check_name
 from batchmill.request import Request
 from batchmill.store import ids, removal
+from batchmill.store.changes import reserve_numbers
 from batchmill.store.clock import now
-from batchmill.store.database import Database, insert_many, upsert
+from batchmill.store.database import Database
+from batchmill.store.inserts import insert_tuples, upsert
+from batchmill.store.receipts import Receipt
 from batchmill.store.spool import JobRow, Spool
-from batchmill.store.tables import batches, inputs, jobs, lanes
+from batchmill.store.tables import (
+    INVALID_INPUT,
+    batches,
+    completions,
+    has_status,
+    inputs,
+    jobs,
+    lanes,
+)
 from batchmill.store.tally import Tally
 
 MAX_PRIORITY = 1_000_000
 # A producer that stages nothing for this long is taken for dead.
 STAGING_SECONDS = 120
 _MAX_DEADLINE = timedelta(days=36_500)
+_INPUT_COLUMNS = [name for name in JobRow._fields if name in inputs.c]
+_input_of = attrgetter(*_INPUT_COLUMNS)
 
 
 @dataclass(frozen=True, slots=True)
@@ -54,16 +68,31 @@ class Terms:
 _USUAL_TERMS = Terms()
 
 
-def add_job(database: Database, request: Request, terms: Terms = _USUAL_TERMS) -> str:
+def add_job(
+    database: Database,
+    request: Request,
+    terms: Terms = _USUAL_TERMS,
+    idempotency_key: str | None = None,
+) -> str:
     # With no sort key, jobs enqueued alone run in the order in which they came.
     row = JobRow.of(request)._replace(sort_key=b"")
+    receipt = Receipt.of(idempotency_key, "job", row.content, terms.priority)
+    if receipt and (first := receipt.find(database)):
+        return first
     job_id = ids.new_job_id()
-    with database.write() as connection:
-        lane_id = _shared_lane(connection, row.model, terms.priority)
-        _insert_jobs(connection, [(job_id, None, row)], {row.model: lane_id}, terms.due(connection))
-        tally = Tally()
-        tally.add(lane_id, queued=1)
-        tally.write(connection)
+    try:
+        with database.write() as connection:
+            lane_ids = {row.model: _shared_lane(connection, row.model, terms.priority)}
+            _insert_jobs(connection, [(job_id, None, row)], lane_ids, terms.due(connection))
+            if receipt:
+                receipt.write(connection, job_id=job_id)
+            tally = Tally()
+            tally.add(lane_ids[row.model], queued=1)
+            tally.write(connection)
+    except exc.IntegrityError:
+        if receipt and (rival := receipt.find(database)):
+            return rival
+        raise
     return job_id
 
 
@@ -74,9 +103,22 @@ def add_batch(
     name: str | None = None,
     terms: Terms = _USUAL_TERMS,
     key: str | None = None,
+    idempotency_key: str | None = None,
 ) -> str:
-    """Store the batch whole or not at all. Under a `key` that exists, return that batch's id."""
-    if existing := find_existing(database, name, key):
+    """Store the batch whole or not at all. Under either key, a repeat returns the first's id."""
+    receipt = Receipt.of(idempotency_key, "batch", spool.digest(), name, terms.priority)
+
+    def earlier() -> str | None:
+        # The name is looked at first, since a twin may commit between the two.
+        try:
+            found = find_existing(database, name, key)
+        except InputError:
+            if receipt and (twin := receipt.find(database)):
+                return twin
+            raise
+        return found or (receipt.find(database) if receipt else None)
+
+    if existing := earlier():
         return existing
     removal.sweep(database)
     batch_id = ids.new_batch_id()
@@ -84,15 +126,21 @@ def add_batch(
         lane_ids = _stage(database, batch_id, spool, terms)
         with database.write() as connection:
             _update_staged(connection, batch_id, staged_until=None, name=name, key=key)
+            if receipt:
+                receipt.write(connection, batch_id=batch_id)
             tally = Tally()
             for model, lane_id in lane_ids.items():
                 tally.add(lane_id, queued=spool.counts[model])
+            if spool.invalid:
+                tally.add(lane_ids[spool.first_model], failed=spool.invalid)
             tally.write(connection)
+            if spool.invalid:
+                _number_invalid(connection, batch_id, spool.invalid)
     except BaseException as error:
         # Should this fail too, a later sweep finishes it.
         with suppress(DatabaseError):
             removal.discard(database, batch_id)
-        if isinstance(error, exc.IntegrityError) and (rival := find_existing(database, name, key)):
+        if isinstance(error, exc.IntegrityError) and (rival := earlier()):
             return rival
         raise
     return batch_id
@@ -122,9 +170,8 @@ def _shared_lane(connection: Connection, model: str, priority: int) -> int:
 def _stage(database: Database, batch_id: str, spool: Spool, terms: Terms) -> dict[str, int]:
     """Write the jobs. Their lanes still count none as queued, so no worker looks at them."""
     with database.write() as connection:
-        connection.execute(
-            insert(batches).values(id=batch_id, created_at=now(), staged_until=now(STAGING_SECONDS))
-        )
+        add_batch = insert(batches).values(created_at=now(), staged_until=now(STAGING_SECONDS))
+        connection.execute(add_batch, {"id": batch_id, "layout": spool.layout.model_dump_json()})
         add_lane = insert(lanes).values(
             batch_id=batch_id, priority=terms.priority, private=terms.private
         )
@@ -143,6 +190,14 @@ def _stage(database: Database, batch_id: str, spool: Spool, terms: Terms) -> dic
     return lane_ids
 
 
+def _number_invalid(connection: Connection, batch_id: str, count: int) -> None:
+    number = func.row_number().over(order_by=jobs.c.id) + (reserve_numbers(connection, count) - 1)
+    failed = select(jobs.c.id, number, literal(batch_id)).where(
+        ids.covered_by(jobs.c.id, batch_id), has_status("failed")
+    )
+    connection.execute(insert(completions).from_select(["job_id", "number", "batch_id"], failed))
+
+
 def _update_staged(connection: Connection, batch_id: str, **values: Any) -> None:
     alive = (batches.c.id == batch_id) & (batches.c.staged_until > now())
     if not connection.execute(update(batches).where(alive).values(values)).rowcount:
@@ -157,34 +212,17 @@ def _insert_jobs(
     lane_ids: dict[str, int],
     deadline: datetime | None,
 ) -> None:
-    common = {
-        "status": "queued",
-        "created_at": connection.scalar(select(now())),
-        "deadline": deadline,
-    }
-    insert_many(
-        connection,
-        jobs,
-        [
-            {"id": job_id, "lane_id": lane_ids[row.model], "sort_key": row.sort_key, **common}
+    created_at = connection.scalar(select(now()))
+    for is_valid, state in (
+        (True, {"status": "queued", "deadline": deadline}),
+        (False, {"status": "failed", "error_code": INVALID_INPUT, "finished_at": created_at}),
+    ):
+        new = [
+            (job_id, lane_ids[row.model], row.sort_key, row.error)
             for job_id, _, row in rows
-        ],
-    )
-    insert_many(
-        connection,
-        inputs,
-        [
-            {
-                "job_id": job_id,
-                "position": position,
-                "custom_id": row.custom_id,
-                "endpoint": row.endpoint,
-                "seed": row.seed,
-                "metadata": row.metadata,
-                "prompt": row.prompt,
-                "body": row.body,
-                "schema_key": row.schema_key,
-            }
-            for job_id, position, row in rows
-        ],
-    )
+            if (row.error is None) == is_valid
+        ]
+        names = ("id", "lane_id", "sort_key", "error")
+        insert_tuples(connection, jobs, names, new, created_at=created_at, **state)
+    new_inputs = [(job_id, position, *_input_of(row)) for job_id, position, row in rows]
+    insert_tuples(connection, inputs, ("job_id", "position", *_INPUT_COLUMNS), new_inputs)

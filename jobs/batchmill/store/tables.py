@@ -24,6 +24,8 @@ from batchmill.result import Status
 from batchmill.store.clock import Timestamp
 
 VERSION_TABLE = "batchmill_version"
+# The `error_code` of a row that gave no request.
+INVALID_INPUT = "invalid_input"
 
 metadata = MetaData(
     naming_convention={
@@ -59,6 +61,8 @@ batches = Table(
     Column("created_at", Timestamp, nullable=False),
     # Set while a producer is still writing the batch, which nobody sees until it is cleared.
     Column("staged_until", Timestamp),
+    # A `Layout` as JSON.
+    Column("layout", Text),
     _partial_index("ix_batches_staged", "staged_until", where="staged_until IS NOT NULL"),
 )
 
@@ -132,6 +136,8 @@ inputs = Table(
     Column("body", Text, nullable=False),
     # A hash of the schema, for a job whose reply is JSON.
     Column("schema_key", Text),
+    # For a request that came as a row, the cells that `metadata` does not hold.
+    Column("cells", Text),
 )
 
 choices = Table(
@@ -191,6 +197,16 @@ completion_counter = Table(
     metadata,
     Column("id", Integer, primary_key=True, autoincrement=False),
     Column("last", BigInteger, nullable=False),
+)
+
+# What each idempotency key stands for: a job or a batch.
+receipts = Table(
+    "receipts",
+    metadata,
+    Column("key", Text, primary_key=True),
+    Column("digest", Text, nullable=False),
+    Column("job_id", _Id, ForeignKey("jobs.id", ondelete="CASCADE"), unique=True),
+    Column("batch_id", _Id, ForeignKey("batches.id", ondelete="CASCADE"), unique=True),
 )
 
 # One lease covers every job that the worker holds, so a renewal writes one row.

@@ -64,6 +64,11 @@ class PromptBuilder:
             raise JobError("empty_prompt", "the prompt has no tokens in this model's vocabulary")
         return prompt
 
+    def spell(self, tokens: Iterable[int]) -> str:
+        """What the model reads, special tokens included."""
+        pieces, spelling = self._vocabulary.pieces(), self._vocabulary.spelling
+        return b"".join(pieces[t] or spelling(t).encode() for t in tokens).decode(errors="replace")
+
     def check_tokens(self, field: str, tokens: Iterable[int]) -> None:
         if (highest := max(tokens, default=0)) >= (size := self._vocabulary.size):
             raise JobError(

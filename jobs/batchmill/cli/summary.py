@@ -1,0 +1,87 @@
+"""How a batch ended, and what to do next."""
+
+import shlex
+from collections import Counter
+from collections.abc import Iterable, Iterator
+from typing import TextIO
+
+import click
+
+from batchmill.cli.status import describe
+from batchmill.cli.terminal import counted, say
+from batchmill.result import BatchStatus
+from batchmill.store import controls, results, statistics
+from batchmill.store.database import Database
+from batchmill.store.statistics import Statistics
+from batchmill.store.tables import INVALID_INPUT
+
+Lines = Iterator[tuple[str, str]]
+
+_BINS, _BAR = 8, 30
+_FAILURES_SHOWN = 3
+
+
+def say_summary(
+    database: Database,
+    status: BatchStatus,
+    more: Iterable[tuple[str, str]] = (),
+    stream: TextIO | None = None,
+) -> None:
+    found = statistics.of_batch(database, status.id)
+    lines = [*describe(status), *_histogram(found.lengths), *_failures(database, found), *more]
+    previous = None
+    for label, text in [*lines, *_advice(database, status, found)]:
+        say(f"{'' if label == previous else label:<9}{text}", stream)
+        previous = label
+
+
+def _histogram(lengths: Counter[int]) -> Lines:
+    if not lengths:
+        return
+    low, high = min(lengths), max(lengths)
+    width = (high - low) // _BINS + 1
+    bins: Counter[int] = Counter()
+    for length, count in lengths.items():
+        bins[(length - low) // width] += count
+    rows = []
+    for index in range(max(bins) + 1):
+        start, end = low + index * width, min(high, low + (index + 1) * width - 1)
+        rows.append((f"{start:,}" + f"-{end:,}" * (end > start), bins[index]))
+    margin, most = max(len(span) for span, _ in rows), max(bins.values())
+    for span, count in rows:
+        yield "lengths", f"{span:>{margin}} tokens |{'#' * -(-count * _BAR // most)} {count:,}"
+
+
+def _failures(database: Database, found: Statistics) -> Lines:
+    for code, jobs, job_id in found.failures[:_FAILURES_SHOWN]:
+        for first in results.of_jobs(database, [job_id]):
+            name, message = first.custom_id or job_id, first.error and first.error.message
+            yield "failures", f"{jobs:,} {code}, such as {name:.60}: {message}"
+
+
+def _advice(database: Database, status: BatchStatus, found: Statistics) -> Lines:
+    given = click.get_current_context().params
+    is_local = any(lane.private for lane in controls.lanes_of(database, status.id))
+    target = [status.id]
+    if given.get("database_url"):
+        target += ["--database-url", f"{'sqlite:///' * database.is_sqlite}{database.location}"]
+    here = []
+    if is_local:
+        for name in ("model", "output", "output_format", "gpu", "context", "kv_type"):
+            if value := given.get(name) or ("MODEL" if name == "model" else None):
+                here += [f"--{name.replace('_', '-')}", str(value)]
+        here += ["--chat-template", "FILE"] * bool(given.get("chat_template"))
+    extend = ["batchmill", "extend", *target, *here]
+    if cut := found.stop_causes["max_tokens"]:
+        command = shlex.join([*extend, "--max-tokens", str(2 * found.longest["max_tokens"])])
+        yield "next", f"{cut:,} cut off by max_tokens; continue with: {command}"
+    if cut := found.stop_causes["context"]:
+        command = shlex.join(extend)
+        yield "next", f"{cut:,} filled the context; under a larger --context, use: {command}"
+    invalid = sum(failures.jobs for failures in found.failures if failures.code == INVALID_INPUT)
+    if again := status.total - status.succeeded - invalid:
+        command = shlex.join(["batchmill", "retry", *target])
+        then = ", and then the same `run`" * is_local
+        yield "next", f"{counted(again, 'job')} did not succeed; try again with: {command}{then}"
+    if invalid:
+        yield "next", f"{counted(invalid, 'row')} gave no request; mend them in a new file"

@@ -1,0 +1,30 @@
+"""Flat rows as CSV or TSV that is safe to open in a spreadsheet."""
+
+import json
+import re
+from collections.abc import Iterable
+
+# A spreadsheet would run it. A number with a sign is left alone.
+_FORMULA = re.compile(r"(?![+-]\d*[.,]?\d+([eE][+-]?\d+)?\Z)(\s*[=+\-@＝＋－＠]|[\t\r])")
+# The csv module quotes for its own delimiter alone. A spreadsheet may split at any of these, and
+# what follows the split could be a formula.
+_NEEDS_QUOTES = re.compile(r'[",;\t\r\n]')
+_CONTROL = re.compile("[\0-\x08\x0b-\x1f\x7f-\x9f]")
+
+
+def csv_line(values: Iterable[object], delimiter: str, *, for_terminal: bool) -> bytes:
+    line = delimiter.join(map(_cell, values))
+    if for_terminal:
+        line = _CONTROL.sub(lambda match: repr(match[0])[1:-1], line)
+    return line.encode() + b"\n"
+
+
+def _cell(value: object) -> str:
+    if value is None:
+        return ""
+    if type(value) is int:
+        return str(value)
+    text = value if isinstance(value, str) else json.dumps(value, ensure_ascii=False)
+    if _FORMULA.match(text):
+        text = "'" + text
+    return '"' + text.replace('"', '""') + '"' if _NEEDS_QUOTES.search(text) else text

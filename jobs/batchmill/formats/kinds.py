@@ -1,0 +1,34 @@
+"""The names of the formats, and the endings of file names that stand for them."""
+
+from pathlib import Path
+
+from batchmill.errors import InputError
+
+INPUTS = ("jsonl", "json", "csv", "tsv", "parquet", "text")
+OUTPUTS = ("jsonl", "flat-jsonl", "csv", "tsv", "parquet")
+_OTHER_ENDINGS = {"ndjson": "jsonl", "tab": "tsv", "pq": "parquet", "txt": "text"}
+
+
+def is_gzip(path: Path) -> bool:
+    return path.suffix.lower() == ".gz"
+
+
+def of_input(path: Path, name: str) -> str:
+    if (kind := _of_name(path) or "jsonl") in INPUTS:
+        return kind
+    if kind in ("xlsx", "xls", "ods"):
+        raise InputError(f"{name}: is a workbook; save its sheet as CSV")
+    raise InputError(f"{name}: give its --format, one of {', '.join(INPUTS)}")
+
+
+def of_output(path: Path) -> str:
+    if (kind := _of_name(path)) in OUTPUTS:
+        return kind
+    raise InputError(
+        f"{path}: the name must end in .jsonl, .csv, .tsv or .parquet, or give --output-format"
+    )
+
+
+def _of_name(path: Path) -> str:
+    ending = Path(path.stem if is_gzip(path) else path.name).suffix.lower().removeprefix(".")
+    return _OTHER_ENDINGS.get(ending, ending)
