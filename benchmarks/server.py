@@ -21,7 +21,7 @@ from benchmarks.engines import Run, body_of
 from tests.support.servers import free_port
 
 # Each is tried on top of the best so far.
-_FLAGS = [("--kv-unified",)]
+_FLAGS = [("--kv-unified",), ("--flash-attn", "off"), ("--cache-ram", "0")]
 _FEW_SLOTS_FLAGS, _FEW_SLOTS = [("--spec-type", "ngram-simple")], 8
 _GPU_FLAGS = [("--backend-sampling",), ("--ubatch-size", "2048")]
 _FIRST_SLOTS, _MAX_SLOTS = 16, 256

@@ -13,6 +13,7 @@ from batchmill.request import RequestLike, check_defaults, parse_each, parse_req
 from batchmill.result import Result
 from batchmill.settings import load_settings
 from batchmill.store import progress, results, submissions
+from batchmill.store.records import result_of
 from batchmill.store.spool import Spool, reply_classes_of
 from batchmill.store.submissions import Terms
 
@@ -95,7 +96,7 @@ class Client:
 
         def next_page() -> list[tuple[int, Result]] | None:
             page = results.ended_after(self._database, None, after)
-            return [(cursor, item.result) for cursor, item in page] or None
+            return [(cursor, result_of(job)) for cursor, job in page] or None
 
         while True:
             patience = Patience(self._database, None, wait)

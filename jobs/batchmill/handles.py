@@ -10,7 +10,7 @@ from batchmill.link import Link
 from batchmill.patience import Patience, Pause
 from batchmill.result import BatchStatus, Result
 from batchmill.store import checkpoints, controls, progress, removal, results
-from batchmill.store.results import Answered
+from batchmill.store.records import Records, result_of
 from batchmill.store.spool import ReplyClasses
 
 if TYPE_CHECKING:
@@ -140,8 +140,8 @@ class Batch(_Handle):
 
         self._counts()  # which raises if the batch is gone
         table = FlatTable(results.layout_of(self._database, self.id))
-        answered = results.in_input_order(self._database, self.id, with_cells=True)
-        return to_table(table, table.rows(answered))
+        ended = results.in_input_order(self._database, self.id, with_rows=True)
+        return to_table(table, table.rows(ended))
 
     def delete(self) -> None:
         """Remove the batch with all its requests and results, even while it runs."""
@@ -155,18 +155,18 @@ class Batch(_Handle):
         yield (yield from patience.until(lambda: s if (s := self._counts()).done else None))
 
     def _as_completed(self, timeout: float | None) -> Iterator[Result | Pause]:
-        for step in self._answered(timeout):
-            yield step if isinstance(step, Pause) else self._typed(step.result)
+        for step in self._ended(timeout):
+            yield step if isinstance(step, Pause) else self._typed(result_of(step))
 
-    def _answered(
-        self, timeout: float | None, *, with_cells: bool = False
-    ) -> Iterator[Answered | Pause]:
+    def _ended(
+        self, timeout: float | None, *, with_rows: bool = False
+    ) -> Iterator[Records | Pause]:
         patience, cursor = Patience(self._database, self.id, timeout), 0
 
-        def next_page() -> list[tuple[int, Answered]] | None:
+        def next_page() -> list[tuple[int, Records]] | None:
             # Asked first: a batch that is done by now has all its results in place.
             done = self._counts().done
-            page = results.ended_after(self._database, self.id, cursor, with_cells=with_cells)
+            page = results.ended_after(self._database, self.id, cursor, with_rows=with_rows)
             return page if page or done else None
 
         while page := (yield from patience.until(next_page)):

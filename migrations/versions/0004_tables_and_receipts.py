@@ -14,6 +14,8 @@ USAGE = ["prompt_tokens", "cached_tokens", "completion_tokens", "reasoning_token
 def upgrade() -> None:
     op.add_column("batches", sa.Column("layout", sa.Text))
     op.add_column("inputs", sa.Column("cells", sa.Text))
+    for table in ("jobs", "completions"):
+        op.add_column(table, sa.Column("size", sa.BigInteger, nullable=False, server_default="0"))
     op.create_table(
         "receipts",
         sa.Column("key", sa.Text, primary_key=True),

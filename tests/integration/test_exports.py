@@ -20,7 +20,7 @@ from batchmill import Failure, layout
 from batchmill.attempt import Outcome, Reply
 from batchmill.formats.batch_input import InputFile
 from batchmill.formats.export import Export
-from batchmill.store import claims, outcomes, results, submissions
+from batchmill.store import claims, outcomes, records, results, submissions
 from batchmill.store.spool import Spool
 from tests.support.stores import query, success, worker
 
@@ -200,7 +200,7 @@ def test_invalid_rows_are_failed_jobs_in_every_count_and_are_never_retried(submi
 
 
 def test_pages_are_bounded_in_size_and_miss_nothing(client, answer, database, monkeypatch):
-    monkeypatch.setattr(results, "_PAGE_BYTES", 2500)
+    monkeypatch.setattr(results, "_PAGE_SIZE", 2500)
     batch = client.submit(["p"] * 10, model="m")
     answer(*(str(n) * 1000 for n in range(10)))
     assert len(results.ended_after(database, batch.id, 0)) == 3
@@ -213,7 +213,7 @@ def test_a_failed_export_leaves_the_old_file_and_no_other(client, answer, export
     answer("x")
     path = export(batch, "out.parquet")
     before = (path.read_bytes(), sorted(path.parent.glob("*out*")))
-    monkeypatch.setattr(results, "_load", lambda *_: 1 / 0)
+    monkeypatch.setattr(records, "load", lambda *_: 1 / 0)
     with pytest.raises(ZeroDivisionError):
         export(batch, "out.parquet")
     assert (path.read_bytes(), sorted(path.parent.glob("*out*"))) == before

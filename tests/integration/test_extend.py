@@ -11,6 +11,7 @@ from batchmill import InputError
 from batchmill.attempt import choice_seed
 from batchmill.formats.batch_output import output_line
 from batchmill.store import claims, outcomes
+from batchmill.store.results import in_input_order
 from tests.support.executors import Executor
 from tests.support.stores import query, worker
 from tests.support.tiny_models import THINKING, Vocab, write_scripted_model
@@ -66,7 +67,8 @@ def test_extend_generates_nothing_twice_and_leaves_one_exact_result(client, data
     assert (status.usage.completion_tokens, status.usage.reasoning_tokens) == (44, 20)
     rows = query(database_url, "SELECT reasoning, reasoning_tokens, logprobs FROM results")
     assert [(row["reasoning"], row["reasoning_tokens"]) for row in rows] == [("h␀m", 5)] * 4
-    body = ChatCompletion.model_validate(json.loads(output_line(results[0]))["response"]["body"])
+    line = output_line(next(in_input_order(batch._database, batch.id)))
+    body = ChatCompletion.model_validate(json.loads(line)["response"]["body"])
     assert body.choices[0].message.reasoning_content == "h\0m"
     assert (
         b"".join(bytes(entry.bytes) for entry in body.choices[0].logprobs.content)

@@ -12,6 +12,7 @@ from batchmill import DatabaseError, Failure, InputError, NotFoundError, Request
 from batchmill.attempt import Outcome
 from batchmill.store import claims, leases, outcomes, progress, removal, results, spool, submissions
 from batchmill.store.database import Database
+from tests.support.commands import wait_until
 from tests.support.stores import add_batch, query, success, worker
 
 RESULT_COLUMNS = """job_id batch_id custom_id choice_index model model_fingerprint status text
@@ -43,7 +44,7 @@ def test_the_public_views_show_a_job_from_queue_to_result(database, database_url
     assert as_json(row.pop("metadata")) == {"k": [1]}
     assert list(row.values()) == [
         *(job.job_id, batch_id, "a", 0, "m", "fp_1", "succeeded", "Grüße\n中文", None),
-        *("stop", "end_token", 10, 4, 3, 0, None, -(2**63), None, 1, "w1", 0),
+        *("stop", "end_token", 10, 4, 3, 0, None, -(2**63), None, 1, "w1", 0, None),
     ]
     (asked,) = query(database_url, "SELECT * FROM requests WHERE prompt LIKE '%中文%'")
     assert as_json(asked.pop("body")) == {"messages": messages, "model": "m", "seed": -(2**63)}
@@ -124,13 +125,13 @@ def test_workers_at_once_end_each_job_once_and_a_reader_misses_none(database, da
         while True:
             over = all(future.done() for future in running)
             page = results.ended_after(database, batch_id, cursor)
-            seen += [item.result for _, item in page]
+            seen += [job[0] for _, job in page]
             cursor = page[-1][0] if page else cursor
             if over and not page:
                 break
     assert [future.exception() for future in running] == [None] * 4
-    in_order = [item.result for item in results.in_input_order(database, batch_id)]
-    assert sorted(seen, key=lambda result: result.job_id) == in_order
+    in_order = [job[0] for job in results.in_input_order(database, batch_id)]
+    assert sorted(seen, key=lambda result: result.id) == in_order
     assert {result.attempts for result in seen} == {1}
     assert progress.of_batch(database, batch_id).succeeded == len(seen) == 600
 
@@ -139,7 +140,7 @@ def test_results_come_in_input_order_and_from_their_own_batch_alone(database):
     rows = [{"prompt": f"p{n}", "custom_id": n} for n in range(1050)]
     batch_id = [add_batch(database, rows) for _ in range(3)][1]
     outcomes.record(database, [success(job) for job in claims.claim(database, worker(), 4000)])
-    ids = [result.custom_id for _, result in results.in_input_order(database, batch_id)]
+    ids = [job[0].custom_id for job in results.in_input_order(database, batch_id)]
     assert ids == [str(n) for n in range(1050)]
 
 
@@ -176,7 +177,7 @@ def test_a_batch_is_invisible_until_it_is_whole(database, database_url, monkeypa
     def watched(self):
         for chunk in chunks(self):
             yield chunk
-            assert query(database_url, "SELECT id FROM jobs")
+            wait_until(lambda: query(database_url, "SELECT id FROM jobs"))
             assert query(database_url, "SELECT job_id FROM results") == []
             assert query(database_url, "SELECT job_id FROM requests") == []
             assert claims.claim(database, worker(), 5) == []

@@ -14,12 +14,13 @@ from tests.support.servers import free_port
 PROGRAM = Path(sys.executable).with_name("batchmill")
 PROBE = Path(__file__).with_name("probe")
 KILLED_PRODUCER = """
-import os
+import os, time
 from batchmill import Client
 from batchmill.store import spool, submissions
 submissions.STAGING_SECONDS = 3
 def chunks(self, whole=spool.Spool.chunks):
     yield next(whole(self))
+    time.sleep(1)
     os.kill(os.getpid(), 9)
 spool.Spool.chunks = chunks
 Client().submit(["Hi"] * 3000, model="m")

@@ -10,7 +10,9 @@ from batchmill.result import BatchStatus
 from batchmill.store import progress
 from batchmill_worker.feed import Feed
 
-_WATCH_SECONDS = 0.25
+# Each look takes a core from a step on a CPU.
+_WATCH_SECONDS = 0.5
+_IDLE_SECONDS, _CLAIM_SECONDS = 0.05, 0.25
 
 
 def work_until_done(
@@ -29,7 +31,7 @@ def work_until_done(
             if len(feeds[0].holdings):
                 feeds[0].holdings.wait_until_empty(_WATCH_SECONDS)
             else:
-                time.sleep(_WATCH_SECONDS / 5)
+                time.sleep(_IDLE_SECONDS)
 
 
 def _is_done(batch_id: str, feeds: list[Feed], watch: Callable[[BatchStatus, int], None]) -> bool:
@@ -46,6 +48,9 @@ def _keep_claiming(feed: Feed) -> None:
     while feed.holdings.wait_for_room():
         try:
             if not (feed.sees_work() and feed.claim().size):
-                time.sleep(_WATCH_SECONDS)
+                time.sleep(_CLAIM_SECONDS)
+            elif len(feed.holdings) < feed.holdings.parallel:
+                # It was held to its share, so others get the time to take theirs.
+                time.sleep(_IDLE_SECONDS)
         except DatabaseUnavailableError as error:
             feed.outage.back_off(error)

@@ -44,22 +44,22 @@ class Recorder:
 
     def commit(self) -> None:
         """Whatever is reported during one commit goes into the next, together."""
-        report = self._reports.get()
-        while report:
-            group = Report()
-            while report:
+        is_open = True
+        while is_open:
+            reports = [self._reports.get()]
+            reports += [self._reports.get() for _ in range(self._reports.qsize())]
+            is_open, group = all(reports), Report()
+            for report in filter(None, reports):
                 group.outcomes += report.outcomes
                 group.checkpoints += report.checkpoints
                 group.withdrawn += report.withdrawn
-                if self._reports.empty():
-                    break
-                report = self._reports.get()
+            if not any(reports):
+                return
             ended = self._record(group)
             self._holdings.let_go(group.departures())
             self._activity.ended.update(job.status for job in ended)
             if ended:
                 self._on_ended(ended)
-            report = report and self._reports.get()
 
     def _record(self, group: Report) -> list[Ended]:
         while True:

@@ -1,5 +1,6 @@
 """The commands and their options. Each imports what it needs, so `--help` stays quick."""
 
+import gc
 import os
 import sys
 from collections.abc import Iterator
@@ -29,6 +30,8 @@ class _Group(click.Group):
     def invoke(self, ctx: click.Context) -> Any:
         start_logging()
         interrupt_once()
+        # Rows pass in pages of thousands, each of which would set off many collections.
+        gc.set_threshold(50_000)
         try:
             return super().invoke(ctx)
         except BatchmillError as error:

@@ -4,7 +4,6 @@ from collections.abc import Iterable, Sequence
 from typing import get_args
 
 import click
-from pydantic_core import to_jsonable_python
 
 from batchmill.cli.terminal import printable
 from batchmill.formats.batch_output import json_line
@@ -80,7 +79,7 @@ def _unserved(model: str, served: list[str]) -> str:
 
 
 def _print_json(value: object) -> None:
-    click.echo(json_line(to_jsonable_python(value)), nl=False)
+    click.echo(json_line(value), nl=False)
 
 
 def _print_table(rows: Sequence[Sequence[str]]) -> None:

@@ -62,7 +62,7 @@ def follow(batch: Batch, export: Export) -> None:
     """A stream gets each job as it ends. A file is replaced now and then, in input order."""
     database = batch._database
     if export.path is None:
-        steps = batch._answered(None, with_cells=export.needs_cells)
+        steps = batch._ended(None, with_rows=export.is_flat)
         layout = results.layout_of(database, batch.id)
         export.write(layout, batch._link.follow(batch.id, steps), live=True)
         return

@@ -11,6 +11,7 @@ from batchmill.formats.arrow_values import to_column, unpack_schema
 from batchmill.formats.flat import FlatTable
 
 _TYPES = {"boolean": pa.bool_(), "integer": pa.int64(), "number": pa.float64()}
+_SIZED = {str, list, dict}
 _BATCH_ROWS, _BATCH_BYTES, _GROUP_BYTES = 1024, 2**20, 8 * 2**20
 
 
@@ -61,16 +62,12 @@ def _chunks(rows: Iterable[list[Any]]) -> Iterator[list[list[Any]]]:
     chunk, size = [], 0
     for row in rows:
         chunk.append(row)
-        size += sum([_size(value) for value in row if isinstance(value, str | list | dict)])
+        size += sum([len(v) if type(v) is str else len(repr(v)) for v in row if type(v) in _SIZED])
         if len(chunk) == _BATCH_ROWS or size >= _BATCH_BYTES:
             yield chunk
             chunk, size = [], 0
     if chunk:
         yield chunk
-
-
-def _size(value: str | list[Any] | dict[str, Any]) -> int:
-    return len(value if isinstance(value, str) else repr(value))
 
 
 def _column(values: Iterable[Any], kind: pa.DataType) -> pa.Array:

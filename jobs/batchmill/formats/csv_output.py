@@ -6,9 +6,6 @@ from collections.abc import Iterable
 
 # A spreadsheet would run it. A number with a sign is left alone.
 _FORMULA = re.compile(r"(?![+-]\d*[.,]?\d+([eE][+-]?\d+)?\Z)(\s*[=+\-@＝＋－＠]|[\t\r])")
-# The csv module quotes for its own delimiter alone. A spreadsheet may split at any of these, and
-# what follows the split could be a formula.
-_NEEDS_QUOTES = re.compile(r'[",;\t\r\n]')
 _CONTROL = re.compile("[\0-\x08\x0b-\x1f\x7f-\x9f]")
 
 
@@ -25,6 +22,10 @@ def _cell(value: object) -> str:
     if type(value) is int:
         return str(value)
     text = value if isinstance(value, str) else json.dumps(value, ensure_ascii=False)
-    if _FORMULA.match(text):
+    if not text[:1].isalnum() and _FORMULA.match(text):
         text = "'" + text
-    return '"' + text.replace('"', '""') + '"' if _NEEDS_QUOTES.search(text) else text
+    # The csv module quotes for its own delimiter alone. A spreadsheet may split at any of these,
+    # and what follows the split could be a formula.
+    if "," in text or '"' in text or "\n" in text or ";" in text or "\t" in text or "\r" in text:
+        return '"' + text.replace('"', '""') + '"'
+    return text

@@ -19,7 +19,7 @@ from batchmill.formats.flat import FlatTable
 from batchmill.layout import Layout
 from batchmill.store import results
 from batchmill.store.database import Database
-from batchmill.store.results import Answered
+from batchmill.store.records import Records
 
 _STDOUT = Path("-")
 
@@ -40,46 +40,46 @@ class Export:
             raise InputError("Parquet is not for a terminal; name a file with -o")
 
     @property
-    def needs_cells(self) -> bool:
+    def is_flat(self) -> bool:
         return self.format != "jsonl"
 
     def write_batch(self, database: Database, batch_id: str) -> None:
         """Its results so far, in input order."""
-        answered = results.in_input_order(database, batch_id, with_cells=self.needs_cells)
-        self.write(results.layout_of(database, batch_id), answered)
+        jobs = results.in_input_order(database, batch_id, with_rows=self.is_flat)
+        self.write(results.layout_of(database, batch_id), jobs)
 
-    def write(self, layout: Layout, answered: Iterable[Answered], *, live: bool = False) -> None:
+    def write(self, layout: Layout, jobs: Iterable[Records], *, live: bool = False) -> None:
         """With `live`, each line is passed on at once."""
         table = FlatTable(layout)
         with self._open() as file:
             if self.format == "parquet":
                 from batchmill.formats.arrow_output import write_parquet
 
-                write_parquet(file, table, table.rows(self._counting(answered)))
+                write_parquet(file, table, table.rows(self._counting(jobs)))
             else:
-                for line in self._lines(table, self._counting(answered)):
+                for line in self._lines(table, self._counting(jobs)):
                     file.write(line)
                     if live:
                         file.flush()
             file.flush()
 
-    def _counting(self, answered: Iterable[Answered]) -> Iterator[Answered]:
+    def _counting(self, jobs: Iterable[Records]) -> Iterator[Records]:
         self.written = 0
-        for self.written, item in enumerate(answered, 1):
+        for self.written, item in enumerate(jobs, 1):
             yield item
 
-    def _lines(self, table: FlatTable, answered: Iterable[Answered]) -> Iterator[bytes]:
+    def _lines(self, table: FlatTable, jobs: Iterable[Records]) -> Iterator[bytes]:
         names = [column.name for column in table.columns]
-        if self.format == "jsonl":
-            yield from (output_line(item.result) for item in answered)
+        if not self.is_flat:
+            yield from map(output_line, jobs)
         elif self.format == "flat-jsonl":
-            yield from (json_line(dict(zip(names, r, strict=True))) for r in table.rows(answered))
+            yield from (json_line(dict(zip(names, r, strict=True))) for r in table.rows(jobs))
         else:
             delimiter, shown = "\t" if self.format == "tsv" else ",", self.path is None
             # Without a BOM, Excel takes a file for one in the local code page.
             bom = b"" if shown else codecs.BOM_UTF8
             yield bom + csv_line(names, delimiter, for_terminal=shown)
-            yield from (csv_line(r, delimiter, for_terminal=shown) for r in table.rows(answered))
+            yield from (csv_line(r, delimiter, for_terminal=shown) for r in table.rows(jobs))
 
     @contextmanager
     def _open(self) -> Iterator[IO[bytes]]:

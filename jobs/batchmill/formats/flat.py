@@ -1,14 +1,12 @@
 """Results as flat rows: the input's columns, then the reply's. One row for each choice."""
 
-import math
 from collections.abc import Iterable, Iterator
 from typing import Any, NamedTuple
 
 from pydantic_core import from_json
 
 from batchmill.layout import Layout
-from batchmill.result import Choice, Result
-from batchmill.store.results import Answered
+from batchmill.store.records import Record, Records
 
 _UNKNOWN_COLUMNS = {"custom_id": "string", "prompt": "string", "metadata": "string"}
 _AFTER_PROPERTIES = {
@@ -43,16 +41,15 @@ class FlatTable:
         properties = self._named(layout.properties, "parsed_")
         self.columns = [*map(Column._make, self._inputs.items()), text, *properties, *rest]
 
-    def rows(self, answered: Iterable[Answered]) -> Iterator[list[Any]]:
-        for cells, result in answered:
+    def rows(self, jobs: Iterable[Records]) -> Iterator[list[Any]]:
+        for records in jobs:
+            cells = records[0].input_row()
             if self.layout.columns is None:
-                inputs = [result.custom_id, cells.get("prompt"), cells]
+                inputs = [records[0].custom_id, cells.get("prompt"), cells]
             else:
                 inputs = list(map(cells.get, self._inputs))
-            for choice in result.choices:
-                yield inputs + self._reply(result, choice)
-            if not result.choices:
-                yield inputs + self._reply(result, None)
+            for record in records:
+                yield inputs + self._reply(record)
 
     def _named(self, kinds: dict[str, str], prefix: str) -> list[Column]:
         columns = []
@@ -63,35 +60,24 @@ class FlatTable:
             columns.append(Column(name, kind))
         return columns
 
-    def _reply(self, result: Result, choice: Choice | None) -> list[Any]:
-        job = [result.status, result.error and result.error.message, result.job_id]
-        logprobs = [choice and choice.logprobs] * self.layout.has_logprobs
-        if choice is None:
-            nothing = [None] * len(self.layout.properties)
-            return [None, *nothing, None, 0, 0, 0, 0, None, None, 0, *job, *logprobs]
-        # The prompt stands on one choice alone, so that a column's sum is the true total.
-        usage = result.usage
-        prompt = (
-            (usage.prompt_tokens, usage.cached_tokens) if choice is result.choices[0] else (0, 0)
-        )
-        return [
-            *(choice.text, *self._properties(choice), choice.finish_reason, *prompt),
-            *(choice.completion_tokens, choice.reasoning_tokens, choice.reasoning),
-            *(choice.stop_cause, choice.index, *job, *logprobs),
+    def _reply(self, r: Record) -> list[Any]:
+        text, reasoning = r.texts
+        row = [
+            *(text, r.finish_reason, r.prompt_tokens or 0, r.cached_tokens or 0),
+            *(r.completion_tokens or 0, r.reasoning_tokens or 0, reasoning, r.stop_cause),
+            *(r.choice_index or 0, r.status, r.error, r.id),
         ]
+        if properties := self.layout.properties:
+            parsed = _parsed(text) if text and r.schema_key and r.finish_reason == "stop" else {}
+            row[1:1] = [_fitted(parsed.get(name), kind) for name, kind in properties.items()]
+        if self.layout.has_logprobs:
+            row.append(r.logprobs and from_json(r.logprobs))
+        return row
 
-    def _properties(self, choice: Choice) -> list[Any]:
-        if not self.layout.properties:
-            return []
-        parsed = _parsed(choice)
-        return [_fitted(parsed.get(name), kind) for name, kind in self.layout.properties.items()]
 
-
-def _parsed(choice: Choice) -> dict[str, Any]:
-    if choice._schema_key is None or choice.finish_reason != "stop":
-        return {}
+def _parsed(text: str) -> dict[str, Any]:
     try:
-        parsed = from_json(choice.text)
+        parsed = from_json(text)
     except ValueError:  # too deep, or half a surrogate pair
         return {}
     return parsed if isinstance(parsed, dict) else {}
@@ -108,4 +94,4 @@ def _fitted(value: Any, kind: str) -> Any:
         return value if type(value) in (int, float) and abs(value) < 1e308 else None
     if kind == "boolean":
         return value if type(value) is bool else None
-    return None if kind == "null" or value in (math.inf, -math.inf) else value
+    return None if kind == "null" else value

@@ -189,6 +189,8 @@ def reply_class_of(request: Request) -> type[BaseModel] | None:
 
 
 def structure_of(request: Request) -> Structure | None:
+    if request.model_fields_set.isdisjoint(STRUCTURE_FIELDS):
+        return None
     found: dict[str, Structure] = {}
     for name in STRUCTURE_FIELDS:
         if (value := getattr(request, name)) is None:

@@ -17,7 +17,7 @@ from batchmill.store import replies
 from batchmill.store.among import among
 from batchmill.store.clock import now
 from batchmill.store.database import Database
-from batchmill.store.inserts import insert_many
+from batchmill.store.inserts import insert_many, insert_tuples
 from batchmill.store.tables import (
     checkpoints,
     choices,
@@ -45,6 +45,7 @@ class Locked(NamedTuple):
     stopping: Status | None
     strikes: int
     progressed: bool
+    size: int
     batch_id: str | None
     seed: int
 
@@ -67,6 +68,7 @@ class Change:
         self._stopping: defaultdict[Status, list[str]] = defaultdict(list)
         self._outcomes: list[tuple[Outcome, Locked]] = []
         self._unfinished: dict[str, Locked] = {}
+        self._sizes: dict[str, int] = {}
 
     def lock(
         self, *which: ColumnElement[bool], limit: int | None = None, wait: bool = True
@@ -120,6 +122,7 @@ class Change:
     ) -> None:
         self.tally.move(job.lane_id, job.status, status)
         self.ended.append(Ended(job.id, job.batch_id, status, error))
+        self._sizes[job.id] = job.size
         if outcome and outcome.replies:
             self._outcomes.append((outcome, job))
         elif job.attempts:
@@ -150,6 +153,7 @@ class Change:
             for outcome, owner in self._outcomes:
                 for row in replies.rows_of(outcome, owner.seed):
                     self.tally.add(owner.lane_id, **replies.counts_of(row))
+                    self._sizes[owner.id] += replies.size_of(row)
                     rows.append(row)
             insert_many(self.connection, choices, rows)
             job_ids = [outcome.job_id for outcome, _ in self._outcomes]
@@ -157,14 +161,11 @@ class Change:
 
     def _number_ended(self) -> None:
         first = reserve_numbers(self.connection, len(self.ended))
-        insert_many(
-            self.connection,
-            completions,
-            [
-                {"number": number, "job_id": job.job_id, "batch_id": job.batch_id}
-                for number, job in enumerate(self.ended, first)
-            ],
-        )
+        rows = [
+            (number, job.job_id, job.batch_id, self._sizes[job.job_id])
+            for number, job in enumerate(self.ended, first)
+        ]
+        insert_tuples(self.connection, completions, ("number", "job_id", "batch_id", "size"), rows)
 
 
 def reserve_numbers(connection: Connection, count: int) -> int:

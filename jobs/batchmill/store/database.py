@@ -202,6 +202,9 @@ def _sqlite_engine(url: URL) -> Engine:
 
 def _prepare_sqlite(connection: sqlite3.Connection, _record: object) -> None:
     connection.execute("PRAGMA foreign_keys = ON")
+    # A large submit writes all over the index of waiting jobs, and to the same pages many times.
+    connection.execute("PRAGMA cache_size = -32000")
+    connection.execute("PRAGMA wal_autocheckpoint = 16000")
     deadline = time.monotonic() + _BUSY_SECONDS
     while True:
         try:

@@ -47,6 +47,10 @@ def counts_of(row: Mapping[str, Any]) -> dict[str, int]:
     return {name: row[name] for name in Usage.model_fields} | finish
 
 
+def size_of(row: Mapping[str, Any]) -> int:
+    return sum(len(row[name] or "") for name in ("text", "reasoning", "logprobs"))
+
+
 def exact_texts(row: Row[*tuple[Any, ...]]) -> tuple[str, str | None]:
     """A choice's text and reasoning."""
     return (

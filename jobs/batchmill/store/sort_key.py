@@ -4,6 +4,7 @@ from array import array
 from bisect import bisect_left
 from itertools import accumulate
 from os.path import commonprefix
+from struct import pack
 from zlib import crc32
 
 from batchmill.request import Request, length_class
@@ -18,14 +19,11 @@ def sort_key(request: Request) -> bytes:
     if isinstance(request.prompt, list):
         data = memoryview(array("i", request.prompt).tobytes())
     else:
-        turns = (f"{m.role}\0{m.content}\0" for m in request.messages or ())
+        turns = [f"{m.role}\0{m.content}\0" for m in request.messages or ()]
         data = memoryview((request.prompt or "".join(turns)).encode())
-    key = bytearray([255 - length_class(request)])
-    digest = start = 0
-    for end in _ENDS[: bisect_left(_ENDS, len(data)) + 1]:
-        digest, start = crc32(data[start:end], digest), end
-        key += (digest & 0xFFFF).to_bytes(_HASH_BYTES)
-    return bytes(key)
+    # The prefixes grow geometrically, so together they are a few times the prompt's length.
+    hashes = [crc32(data[:end]) & 0xFFFF for end in _ENDS[: bisect_left(_ENDS, len(data)) + 1]]
+    return pack(f">B{len(hashes)}H", 255 - length_class(request), *hashes)
 
 
 def shared_bytes(first: bytes, second: bytes) -> int:

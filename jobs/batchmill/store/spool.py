@@ -9,6 +9,7 @@ from collections.abc import Iterator, Mapping
 from typing import Any, NamedTuple, Self
 
 from pydantic import BaseModel
+from pydantic_core import to_json
 
 from batchmill.errors import DatabaseError, InputError
 from batchmill.layout import Layout, implied_row
@@ -30,7 +31,7 @@ Cells = Mapping[str, Any]
 """The row of a file that a request was made of."""
 
 _encoder = json.JSONEncoder(ensure_ascii=False)
-_CHUNK_ROWS = 2000
+_CHUNK_ROWS = 10_000
 _CHUNK_BYTES = 8 * 2**20
 
 
@@ -55,7 +56,7 @@ class JobRow(NamedTuple):
         if request.model is None:
             raise InputError("model: is missing; name one in the request or for the whole batch")
         body = request.model_dump_json(exclude_none=True, exclude={"custom_id", "metadata"})
-        metadata = None if request.metadata is None else _json(request.metadata)
+        metadata = None if request.metadata is None else to_json(request.metadata).decode()
         if cells is not None and (held := request.metadata):
             cells = {name: v for name, v in cells.items() if held.get(name, held) != v}
         size = len(body.encode()) + len((metadata or "").encode())
@@ -76,6 +77,10 @@ class JobRow(NamedTuple):
             schema_key=_schema_key(request),
             cells=None if cells is None else _json(cells),
         )
+
+    @property
+    def size(self) -> int:
+        return len(self.body) + len(self.metadata or "") + len(self.cells or "")
 
     @property
     def content(self) -> list[str | None]:
@@ -170,7 +175,7 @@ class Spool:
                 own_id = None if self._owner_of(row.custom_id) else row.custom_id
                 row = row._replace(model=self.first_model, custom_id=own_id)
             chunk.append(row)
-            size += len(row.body) + len(row.metadata or "") + len(row.cells or "")
+            size += row.size
             if len(chunk) == _CHUNK_ROWS or size >= _CHUNK_BYTES:
                 yield chunk
                 chunk, size = [], 0

@@ -1,6 +1,7 @@
 """Add jobs. A batch is staged in short transactions and becomes visible in the last one."""
 
 from collections.abc import Sequence
+from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import suppress
 from dataclasses import dataclass
 from datetime import datetime, timedelta
@@ -180,22 +181,39 @@ def _stage(database: Database, batch_id: str, spool: Spool, terms: Terms) -> dic
             model: connection.execute(add_lane.returning(lanes.c.id), {"model": model}).scalar_one()
             for model in spool.counts
         }
-    start = 0
-    for chunk in spool.chunks():
+
+    def write(chunk: list[JobRow], start: int) -> None:
         rows = [(ids.job_id_in_batch(batch_id, n), n, row) for n, row in enumerate(chunk, start)]
-        start += len(chunk)
+        # This lock keeps a sweep off, but not the other writer.
+        keep = (
+            select(batches.c.id).filter_by(id=batch_id).with_for_update(read=True, key_share=True)
+        )
         with database.write() as connection:
+            if connection.scalar(keep):
+                _insert_jobs(connection, rows, lane_ids, due)
             _update_staged(connection, batch_id, staged_until=now(STAGING_SECONDS))
-            _insert_jobs(connection, rows, lane_ids, due)
+
+    # While PostgreSQL indexes one chunk, the next can be sent.
+    start, writers = 0, 1 if database.is_sqlite else 2
+    with ThreadPoolExecutor(writers) as pool:
+        pending: list[Future[None]] = []
+        for chunk in spool.chunks():
+            pending.append(pool.submit(write, chunk, start))
+            start += len(chunk)
+            if len(pending) == writers:
+                pending.pop(0).result()
+        for future in pending:
+            future.result()
     return lane_ids
 
 
 def _number_invalid(connection: Connection, batch_id: str, count: int) -> None:
     number = func.row_number().over(order_by=jobs.c.id) + (reserve_numbers(connection, count) - 1)
-    failed = select(jobs.c.id, number, literal(batch_id)).where(
+    failed = select(jobs.c.id, number, literal(batch_id), jobs.c.size).where(
         ids.covered_by(jobs.c.id, batch_id), has_status("failed")
     )
-    connection.execute(insert(completions).from_select(["job_id", "number", "batch_id"], failed))
+    names = ["job_id", "number", "batch_id", "size"]
+    connection.execute(insert(completions).from_select(names, failed))
 
 
 def _update_staged(connection: Connection, batch_id: str, **values: Any) -> None:
@@ -218,11 +236,11 @@ def _insert_jobs(
         (False, {"status": "failed", "error_code": INVALID_INPUT, "finished_at": created_at}),
     ):
         new = [
-            (job_id, lane_ids[row.model], row.sort_key, row.error)
+            (job_id, lane_ids[row.model], row.sort_key, row.error, row.size)
             for job_id, _, row in rows
             if (row.error is None) == is_valid
         ]
-        names = ("id", "lane_id", "sort_key", "error")
+        names = ("id", "lane_id", "sort_key", "error", "size")
         insert_tuples(connection, jobs, names, new, created_at=created_at, **state)
     new_inputs = [(job_id, position, *_input_of(row)) for job_id, position, row in rows]
     insert_tuples(connection, inputs, ("job_id", "position", *_INPUT_COLUMNS), new_inputs)

@@ -114,6 +114,8 @@ jobs = Table(
     Column("restarts", Integer, nullable=False, server_default="0"),
     # Set by `extend`, in place of the request's `max_tokens`.
     Column("budget", BigInteger),
+    # The characters of its input.
+    _count("size"),
     _partial_index(
         "ix_jobs_deadline", "deadline", where="deadline IS NOT NULL AND finished_at IS NULL"
     ),
@@ -188,6 +190,8 @@ completions = Table(
     _job_key(),
     Column("number", BigInteger, nullable=False, unique=True),
     Column("batch_id", _Id),
+    # The characters of its input and replies, by which readers bound their pages.
+    _count("size"),
     Index("ix_completions_batch", "batch_id", "number"),
 )
 

@@ -14,6 +14,8 @@ _MIN_EVICTION = 64
 # Sequences that grow together take their cells in turns, which a CPU reads slowly. So after this
 # many such steps, each one's new cells are moved together.
 _PACK_STEPS = 64
+# Few sequences get longer runs of cells, now and then, for no more memory during the move.
+_LONG_RUN, _FEW_SEQUENCES = 256, 16
 
 
 class Match(NamedTuple):
@@ -45,7 +47,7 @@ class Cache:
         self._reuse = reuse
         self.cells = cells
         self.used = 0
-        self._unpacked_steps = 0
+        self._shared_steps = 0
         self._tokens = [array("i") for _ in range(slots)]
         self._lengths = [0] * slots
         # How many leading cells two different slots have in common.
@@ -97,11 +99,12 @@ class Cache:
 
     def pack_now_and_then(self, slots: list[int]) -> None:
         """To be called after each step, with its slots."""
-        self._unpacked_steps += len(slots) > 1
-        if self._unpacked_steps >= _PACK_STEPS:
-            self._unpacked_steps = 0
+        self._shared_steps += len(slots) > 1
+        if len(slots) > 1 and self._shared_steps % _PACK_STEPS == 0:
+            is_long = len(slots) <= _FEW_SEQUENCES and self._shared_steps % _LONG_RUN == 0
+            run = _LONG_RUN if is_long else _PACK_STEPS
             shared, ends = self._shared.max(axis=1).tolist(), self._lengths
-            starts = {slot: max(shared[slot], ends[slot] - _PACK_STEPS) for slot in slots}
+            starts = {slot: max(shared[slot], ends[slot] - run) for slot in slots}
             self._backend.pack([span for span in starts.items() if span[1] < ends[span[0]]])
 
     def release(self, slot: int, keep: int) -> None:

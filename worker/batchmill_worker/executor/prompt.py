@@ -12,9 +12,8 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 from batchmill.request import Request, structure_of
 from batchmill_worker.executor.errors import JobError
 from batchmill_worker.executor.markers import any_of, find_turn_markers
-from batchmill_worker.executor.reasoning import Phase
 from batchmill_worker.executor.template import ChatTemplate
-from batchmill_worker.executor.thinking import find_thinking_format
+from batchmill_worker.executor.thinking import Phase, find_thinking_format
 
 if TYPE_CHECKING:
     from batchmill_worker.executor.llama import Vocabulary

@@ -13,9 +13,7 @@ from typing import Literal
 
 from batchmill_worker.executor.markers import any_of
 from batchmill_worker.executor.text import TextStream
-from batchmill_worker.executor.thinking import ThinkingFormat
-
-Phase = Literal["undecided", "thinking", "bridge", "answer"]
+from batchmill_worker.executor.thinking import Phase, ThinkingFormat
 
 _BLANK = " \t\r\n"
 _FIRST_SPECIAL = 256
@@ -68,7 +66,7 @@ class Splitter:
     def __init__(self, tags: Tags, phase: Phase, *, strict: bool = False) -> None:
         self._tags = tags
         self._strict = strict
-        self.phase = phase
+        self.phase: Phase | Literal["bridge"] = phase
         self.has_thought = phase == "thinking"
         self.tokens = 0
         """Those of the reply up to the end of the closing tag."""
