@@ -128,6 +128,16 @@ def test_a_template_reads_cells_by_any_spelling_and_never_runs_them(body):
     }
 
 
+def test_rows_that_give_a_template_nothing_are_pointed_out(read, caplog):
+    assert len(read("id,text\n1,a\nTotal,\n", template="Rate {{ text }}")) == 2
+    assert "all empty in 1 of the rows" in caplog.text
+
+
+def test_spaces_after_delimiters_are_skipped_only_where_every_cell_has_them(read):
+    assert read('id, prompt\n1, "a, b\nc"\n') == [("1", "a, b\nc", None)]
+    assert read("id, prompt\n1,a\n2, b\n")[1] == ("2", " b", None)
+
+
 def test_messages_come_from_json_in_a_cell_and_keep_their_own_system(body):
     turns = [{"role": "system", "content": "Own"}, {"role": "user", "content": "Hi"}]
     cell = json.dumps(turns).replace('"', '""')

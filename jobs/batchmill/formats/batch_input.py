@@ -81,6 +81,8 @@ class InputFile:
             raise RefusedFileError(faults)
         if not spool.counts:
             raise InputError(f"{self._name}: has no requests")
+        if blank := self._recipe.blank_rows:
+            logger.warning("the template's cells are all empty in %d of the rows", blank)
         if faults:
             logger.warning("\n".join([*faults, f"invalid, so failed: {spool.invalid:,} in all"]))
 

@@ -42,12 +42,6 @@ class _Header(NamedTuple):
             names.pop()
         return [name or f"column_{number}" for number, name in enumerate(names, 1)]
 
-    @property
-    def is_padded(self) -> bool:
-        """Whether a space follows every delimiter."""
-        rows = [self.cells, *self.below]
-        return self.width > 1 and all(cell[:1] in ("", " ") for row in rows for cell in row[1:])
-
 
 def read_csv(file: TextIO, check: Check) -> Iterator[Row]:
     csv.field_size_limit(MAX_REQUEST_BYTES)
@@ -61,13 +55,15 @@ def read_csv(file: TextIO, check: Check) -> Iterator[Row]:
     reader = csv.reader(
         chain(sample[line:], lines),
         delimiter=header.delimiter if len(header.cells) > 1 else _NO_DELIMITER,
-        skipinitialspace=header.is_padded,
+        skipinitialspace=_is_padded(sample[line - 1 :], header.delimiter),
         strict=True,
     )
     try:
         for cells in reader:
             # Joined files repeat their header.
-            if (text := "".join(cells)).strip() and (cells != header.cells or len(cells) == 1):
+            if (text := "".join(cells)).strip() and (
+                len(cells) == 1 or not _repeats(cells, header)
+            ):
                 fault = wrong_encoding(file.encoding) if is_undecoded(text) else None
                 if len(cells) < len(columns) or _filled(cells[len(columns) :]):
                     fault = (
@@ -107,7 +103,7 @@ def _find_header(sample: list[str], check: Check, encoding: str) -> _Header | No
 
 def _possible(sample: list[str], delimiter: str) -> Iterator[_Header]:
     """The rows above which there is a title at most: narrower rows, or any before an empty one."""
-    reader = csv.reader(sample, delimiter=delimiter)
+    reader = csv.reader(sample, delimiter=delimiter, skipinitialspace=True)
     try:
         rows = [(cells, reader.line_num) for cells in reader]
     except csv.Error:  # a cell past the limit, which the real reader reports
@@ -132,6 +128,16 @@ def _is_table(header: _Header) -> bool:
     """The last row of the sample may be cut short."""
     below = header.below[:-1] or header.below
     return header.width > 1 and {len(row) for row in below} == {len(header.cells)}
+
+
+def _repeats(cells: list[str], header: _Header) -> bool:
+    return cells[0].lstrip() == header.cells[0] and [c.lstrip() for c in cells] == header.cells
+
+
+def _is_padded(lines: list[str], delimiter: str) -> bool:
+    """Whether a space follows every delimiter of the header, and the first one below it."""
+    header, *rows = (line.split(delimiter)[1:] for line in lines if line.strip())
+    return bool(header) and all(cell[:1] == " " for cell in header + (rows[0][:1] if rows else []))
 
 
 def _filled(cells: Sequence[str]) -> int:

@@ -32,6 +32,8 @@ class Recipe:
         self._raw = raw
         self._roles_of = lru_cache(maxsize=1024)(casting.roles)
         self._warned = False
+        self.blank_rows = 0
+        """How many had nothing in any cell that the template names, like a row of totals."""
 
     def is_envelope(self, cells: Cells) -> bool:
         return self._casting.rows_are_requests and is_envelope(cells)
@@ -89,6 +91,8 @@ class Recipe:
         value: Any
         if template := self._casting.template:
             source, value = "--template", template.render(cells, roles.bound)
+            used = [cells[roles.bound[name]] for name in template.names if name in roles.bound]
+            self.blank_rows += bool(used) and all(cell in (None, "") for cell in used)
         else:
             filled = [column for column in roles.sources if cells[column] not in (None, "")]
             if len(filled) > 1:
