@@ -2,6 +2,7 @@
 
 import asyncio
 from collections.abc import AsyncIterable, AsyncIterator, Iterable, Iterator
+from concurrent.futures import ThreadPoolExecutor
 from datetime import datetime, timedelta
 from typing import TYPE_CHECKING, Any, Generic, Self, TypeVar
 
@@ -136,11 +137,16 @@ class AsyncClient:
         **defaults: Any,
     ) -> AsyncBatch:
         """A plain iterable is read in another thread."""
+        loop = asyncio.get_running_loop()
         if isinstance(requests, AsyncIterable):
-            requests = _drain(requests, asyncio.get_running_loop())
+            requests = _drain(requests, loop)
         defaults |= {"model": model, "name": name, "priority": priority, "deadline": deadline}
         defaults["idempotency_key"] = idempotency_key
-        return AsyncBatch(await asyncio.to_thread(self._client.submit, requests, **defaults))
+        # In one of the loop's threads it could starve the very source that it waits for.
+        own_thread = ThreadPoolExecutor(1)
+        stored = own_thread.submit(self._client.submit, requests, **defaults)
+        own_thread.shutdown(wait=False)
+        return AsyncBatch(await asyncio.wrap_future(stored))
 
     async def job(self, job_id: str) -> AsyncJob:
         return AsyncJob(await asyncio.to_thread(self._client.job, job_id))

@@ -7,7 +7,7 @@ import json
 from collections.abc import Mapping
 from typing import Any
 
-from pydantic import BaseModel
+from pydantic import BaseModel, ConfigDict
 
 MAX_COLUMNS = 2000
 _KINDS = {type(None): "null", bool: "boolean", int: "integer", float: "number"}
@@ -17,12 +17,16 @@ _SCALARS = ("null", "boolean", "integer", "number", "string")
 class Layout(BaseModel):
     """A kind is a JSON scalar's, or a list's as in `string[]`. Any other value counts as text."""
 
+    model_config = ConfigDict(ser_json_bytes="base64", val_json_bytes="base64")
+
     columns: dict[str, str] | None = None
     """`None` if they are not known, or are too many."""
     properties: dict[str, str] = {}
     arrow_schema: str | None = None
     """The exact types of a Parquet file's columns."""
     has_logprobs: bool = False
+    source: bytes | None = None
+    """The path of the file that it was read from, which no export may replace."""
 
     def note_row(self, row: Mapping[str, Any]) -> None:
         if (columns := self.columns) is None:
@@ -47,7 +51,12 @@ def implied_row(
     custom_id: str | None, prompt: str | None, metadata: Mapping[str, Any] | None
 ) -> dict[str, Any]:
     """The columns of a request that did not come as a row of them."""
-    return {"custom_id": custom_id, "prompt": prompt, **(metadata or {})}
+    row = {"custom_id": custom_id, "prompt": prompt}
+    for name, value in (metadata or {}).items():
+        while name in row:
+            name = f"metadata_{name}"
+        row[name] = value
+    return row
 
 
 def _kind_of(value: object) -> str:

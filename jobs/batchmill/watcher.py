@@ -16,9 +16,8 @@ from batchmill.store.database import Database
 
 logger = logging.getLogger(__name__)
 
-# After an announcement the next look is this soon for each waiting job, but within the limit.
+# Two looks are at least this far apart for each waiting job, but within the limit.
 _PACE_SECONDS, _SLOWEST_PACE_SECONDS = 0.02, 0.5
-_BURST_SECONDS = 0.05
 
 _Waits = dict[Future[Result], Deadline]
 
@@ -68,12 +67,11 @@ class Watcher:
                 self._look(waits, now)
             else:
                 self._look(new | {f: end for f, end in waits.items() if end.at <= now}, now)
-            time.sleep(_BURST_SECONDS * (len(new) > 1))
             if waits := {future: end for future, end in waits.items() if not future.done()}:
                 if listener.ident is None:
                     listener.start()
+                time.sleep(min(_PACE_SECONDS * (len(waits) - 1), _SLOWEST_PACE_SECONDS))
                 first_end = min(end.at for end in waits.values())
-                first_end = max(first_end, now + self._pace())
                 self._wake.wait(min(looked_at + self._interval(), first_end) - time.monotonic())
 
     def _pace(self) -> float:

@@ -45,6 +45,8 @@ def test_the_summary_shows_the_lengths_and_a_next_step_that_works(shell):
     assert "retry" not in summary
     (advice,) = re.findall("2 cut off by max_tokens; continue with: batchmill (.*)", summary)
     assert "next     1 row gave no request" in shell.run(*shlex.split(advice), expect=1).stderr
+    batch = shlex.split(advice)[1:4]
+    assert "is the input" in shell.refusal("results", *batch, "-o", "in.csv")
     table = pq.read_table(shell.folder / "out.parquet").to_pydict()
     assert (table["ID"], table["reply_text"]) == (["007", "008", "009"], ["A b c", None, "A b c"])
 

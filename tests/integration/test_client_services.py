@@ -120,6 +120,18 @@ def test_the_async_client_runs_no_sql_on_the_loop(database, database_url, broker
     assert threading.current_thread() not in threads
 
 
+def test_a_submit_leaves_the_loops_threads_to_its_source(sqlite_url, broker_url):
+    async def prompts():
+        yield await asyncio.to_thread(str, "Hi")
+
+    async def main():
+        asyncio.get_running_loop().set_default_executor(ThreadPoolExecutor(1))
+        async with AsyncClient(sqlite_url, broker_url) as client:
+            return await (await client.submit(prompts(), model="m")).status()
+
+    assert asyncio.run(main()).queued == 1
+
+
 def test_many_waits_share_their_queries(client, database, database_url, broker_url):
     batch = client.submit(["a"] * 600, model="m")
     job_ids = [row["job_id"] for row in query(database_url, "SELECT job_id FROM requests")]

@@ -115,12 +115,13 @@ def test_a_parquet_files_columns_come_back_with_their_types_and_values(
         "id": pa.array([2**63 + 1, 2], pa.uint64()),
         "prompt": pa.array(["a", "a"]).dictionary_encode(),
         "at": pa.array([1_700_000_000_123_456_789, None], pa.timestamp("ns", "Europe/Oslo")),
-        "day": pa.array([date(2031, 5, 1), None]),
+        "ends": pa.array([253402300799 * 10**6, -(2**62)], pa.timestamp("us", "Europe/Paris")),
+        "day": pa.array([-30_000, 2**31 - 1], pa.date32()),
         "clock": pa.array([time(1, 2, 3, 4), None]),
         "span": pa.array([timedelta(days=2), None]),
         "price": pa.array([Decimal("12345678901234567890.10"), None]),
         "ratio": pa.array([0.1, math.inf], pa.float32()),
-        "blob": pa.array([b"\0\xff\xfe>?", None]),
+        "blob": pa.array([b"\0\xff\xfe>?", b"base64:x"]),
         "key": pa.array([uuid.UUID(int=7).bytes, None], pa.uuid()),
         "nested": pa.array([{"when": [moment], "raw": b"\xff", "x": -math.inf}, None]),
         "pairs": pa.array([[("k", 1)], None], pa.map_(pa.string(), pa.int8())),
@@ -148,13 +149,14 @@ def test_python_requests_give_metadata_columns_a_row_for_each_choice_and_typed_p
         tags: list[str]
         inner: Inner
 
-    notes = [{"a": 1, "b": 1, "c": [1]}, {"a": 2.5, "b": "x", "d": True}]
+    notes = [{"a": 1, "b": 1, "c": [1], "prompt": "v2"}, {"a": 2.5, "b": "x", "d": True}]
     requests = [{"prompt": "p", "metadata": note} for note in notes]
     batch = client.submit(requests, model="m", response_format=Label)
     text = json.dumps({"mood": "up", "size": 10**30, "share": 1, "tags": ["t"], "inner": {"x": 1}})
     answer(tuple(Reply(text, bytes(4 + 4 * n), "stop", "end_token", index=n) for n in (0, 1)), text)
     table = batch.to_arrow()
     found = {f.name: (str(f.type), table[f.name].to_pylist()) for f in table.schema}
+    assert (found["prompt"][1][0], found["metadata_prompt"][1][0]) == ("p", "v2")
     assert found["a"] == ("double", [1, 1, 2.5])
     assert found["b"] == ("string", ["1", "1", "x"])
     assert (found["c"][1], found["d"]) == (["[1]", "[1]", None], ("bool", [None, None, True]))

@@ -5,6 +5,8 @@ import io
 import json
 import logging
 import sys
+from datetime import UTC, datetime, time
+from uuid import UUID
 
 import pyarrow as pa
 import pyarrow.parquet as pq
@@ -138,10 +140,55 @@ def test_spaces_after_delimiters_are_skipped_only_where_every_cell_has_them(read
     assert read("id, prompt\n1,a\n2, b\n")[1] == ("2", " b", None)
 
 
+@pytest.mark.parametrize(
+    ("table", "expected"),
+    [
+        ("\tprompt\n0\ta, b\n", [("1", "a, b", {"column_1": "0"})]),
+        ("prompt;;\na;;\n;;\nb;;", [("1", "a", None), ("2", "b", None)]),
+        ("id,prompt,\n1,a,x\n", [("1", "a", {"column_3": "x"})]),
+        ("Prompt:\n\nprompt:\na\n", [("1", "a", None)]),
+        ("id,prompt\nID,Prompt\n1,a\n", [("1", "a", None)]),
+        ('id\tprompt\n1\t"Great" film\n2\tb\n', [("1", '"Great" film', None), ("2", "b", None)]),
+    ],
+)
+def test_narrow_and_unquoted_tables(read, table, expected):
+    assert read(table) == expected
+
+
+def test_a_quote_that_swallows_rows_of_a_tsv_is_pointed_out(read, caplog):
+    assert len(read('id\tprompt\n1\t"Wow\n2\tok\n3\tit is 55"\n')) == 1
+    assert "line 2: a quote joins 3 lines" in caplog.text
+
+
+def test_a_template_shows_no_python(read):
+    row = '{"a": null, "b": NaN, "items": "x", "Long Name": 1}'
+    template = "{{ a | trim }}{{ 'z' ~ row.b }}{{ row.items }}{{ row['long name'] }}"
+    assert read(row, "in.jsonl", template=template)[0][1] == "zx1"
+    table = "text\nGood, cheap\nBad, slow\nOk, fine"
+    assert len(read(table, template="{{ row['text'] }}")) == 3
+
+
+def test_parquet_values_reach_a_template_as_people_write_them(read):
+    cells = {
+        "text": pa.array([b"Rate this"]),
+        "at": pa.array([time(9, 30)]),
+        "day": pa.array([datetime(2031, 5, 1, tzinfo=UTC)]),
+        "stars": pa.array([4.1], pa.float32()),
+        "id": pa.array([bytes(16)], pa.uuid()),
+    }
+    pq.write_table(pa.table(cells), file := io.BytesIO())
+    (row,) = read(
+        file.getvalue(), "a.parquet", template="{{ text }} {{ at }} {{ day }} {{ stars }}"
+    )
+    assert row[:2] == (str(UUID(int=0)), "Rate this 09:30:00 2031-05-01T00:00:00Z 4.1")
+
+
 def test_messages_come_from_json_in_a_cell_and_keep_their_own_system(body):
     turns = [{"role": "system", "content": "Own"}, {"role": "user", "content": "Hi"}]
     cell = json.dumps(turns).replace('"', '""')
     assert body(f'messages\n"{cell}"\n', system="Other")["messages"] == turns
+    assert body(f'chat\n"{cell}"\n', prompt_column="chat")["messages"] == turns
+    assert body("messages\nHi\n", prompt_column="messages")["messages"] == turns[1:]
     assert body(parquet([{"chat": turns}]), "a.parquet", prompt_column="chat")["messages"] == turns
 
 
@@ -167,6 +214,7 @@ def test_a_tables_columns_are_data_unless_they_are_named_as_fields(body, caplog)
 
 def test_a_json_row_has_fields_and_data_until_it_is_said_to_be_all_data(body, read):
     data = {"speed": 3, "url": "u", "body": "b", "prompt_id": 1, "input": "i", "score": None}
+    data |= {"completion_tokens": 1, "n_tokens": 2}
     row = json.dumps({"prompt": "p", "seed": 4, "metadata": {"k": 1}, **data})
     assert body(row, "in.jsonl")["seed"] == 4
     assert read(row.replace("null", "NaN"), "in.jsonl") == [("1", "p", {**data, "k": 1})]
@@ -201,6 +249,8 @@ def test_a_json_row_has_fields_and_data_until_it_is_said_to_be_all_data(body, re
         ("a.csv", "id,prompt\n", {}, "has no requests"),
         ("a.jsonl", '{"prompt": "a", "temprature": 0}', {}, "did you mean `temperature`"),
         ("a.jsonl", '{"prompt": "a", "Max Tokens": 9}', {}, "did you mean `max_tokens`"),
+        ("a.jsonl", '{"prompt": "a", "max_toknes": 9}', {}, "--prompt-column prompt makes all"),
+        ("a.csv", "\ufeff" + CLEAN, {"encoding": "cp1252"}, "leave out --encoding"),
         ("a.jsonl", '{"prompt": "a", "tools": [1]}', {}, "tools: is not supported"),
         ("a.jsonl", '{"prompt": "a", "messages": []}', {}, "choose one with --prompt-column"),
         ("a.json", '[\n{"prompt": "a"},\n]', {}, r"line \d: is not JSON"),

@@ -57,6 +57,7 @@ def results(
     with Client(**given) as client:
         export = Export(output, output_format, keep=[Path(client._database.location)])
         handle = client.batch(batch)
+        export.spare_input_of(client._database, handle.id)
         if follow:
             watching.follow(handle, export)
             return

@@ -60,6 +60,7 @@ def extend_here(
 ) -> bool:
     """True when every job succeeded. `plan` takes the model's alias."""
     batch_id = progress.find_batch(database, batch)
+    export.spare_input_of(database, batch_id)
     lane, *_ = controls.lanes_of(database, batch_id)
     if not lane.private:
         raise InputError(f"{batch} was submitted for workers, who extend it too; leave out --model")

@@ -64,7 +64,11 @@ def _advice(database: Database, status: BatchStatus, found: Statistics) -> Lines
     is_local = any(lane.private for lane in controls.lanes_of(database, status.id))
     target = [status.id]
     if given.get("database_url"):
-        target += ["--database-url", f"{'sqlite:///' * database.is_sqlite}{database.location}"]
+        target += [
+            "--database-url",
+            f"sqlite:///{database.location}" if database.is_sqlite else "URL",
+        ]
+    target += ["--broker-url", "URL"] * bool(given.get("broker_url"))
     here = []
     if is_local:
         for name in ("model", "output", "output_format", "gpu", "context", "kv_type"):

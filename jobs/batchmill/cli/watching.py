@@ -33,28 +33,29 @@ def watch_batch(batch: Batch, stream: TextIO | None = None) -> BatchStatus:
 
 
 def watch_as_json(batch: Batch) -> None:
-    status: BatchStatus | None = batch.status()
-    while not (status and status.done):
-        show_batch(status or batch.status(), as_json=True)
-        status = _after(batch, LINE_SECONDS)
-    show_batch(status, as_json=True)
+    show_batch(status := batch.status(), as_json=True)
+    while not status.done:
+        with suppress(DatabaseUnavailableError):
+            show_batch(status := _after(batch, LINE_SECONDS) or batch.status(), as_json=True)
 
 
 def watch_all(database: Database, as_json: bool) -> None:
     """Until Ctrl-C."""
+    database.check()
     paces: dict[str, Pace] = {}
     redraws = sys.stdout.isatty() and not as_json
     while True:
-        controls.expire_overdue(database)
-        overview, speeds = progress.overview(database), progress.tokens_per_second(database)
-        if redraws:
-            click.clear()
-        if redraws or as_json or not paces:
-            show_overview(overview, as_json)
-        for status in overview.batches:
-            pace = paces.setdefault(status.id, Pace(status))
-            if not (status.done or as_json):
-                click.echo(f"{status.id}: {pace.describe(status, speeds[status.id])}")
+        with suppress(DatabaseUnavailableError):
+            controls.expire_overdue(database)
+            overview, speeds = progress.overview(database), progress.tokens_per_second(database)
+            if redraws:
+                click.clear()
+            if redraws or as_json or not paces:
+                show_overview(overview, as_json)
+            for status in overview.batches:
+                pace = paces.setdefault(status.id, Pace(status))
+                if not (status.done or as_json):
+                    click.echo(f"{status.id}: {pace.describe(status, speeds[status.id])}")
         time.sleep(_REDRAW_SECONDS if redraws else LINE_SECONDS)
 
 

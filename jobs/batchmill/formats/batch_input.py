@@ -65,6 +65,7 @@ class InputFile:
 
     def read(self, spool: Spool) -> None:
         faults: list[str] = []
+        spool.layout.source = None if self._path == STDIN else bytes(self._path.absolute())
         try:
             with closing(self._rows(spool.layout)) as rows:
                 for number, row in enumerate(islice(rows, self._limit), 1):

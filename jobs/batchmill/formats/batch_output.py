@@ -7,6 +7,7 @@ from pydantic_core import from_json, to_json
 
 from batchmill.store.clock import in_utc
 from batchmill.store.records import Record, Records
+from batchmill.store.replies import exact_texts
 
 # JSON lets these stand unescaped, but terminals obey them and some readers split lines at them.
 _UNSAFE = re.compile("[\x7f-\x9f\u2028\u2029]")
@@ -53,7 +54,7 @@ def _body(records: Records) -> dict[str, Any]:
 
 
 def _choice(record: Record, chat: bool) -> dict[str, Any]:
-    text, reasoning = record.texts
+    text, reasoning = exact_texts(record)
     message = {"role": "assistant", "content": text}
     if reasoning is not None:
         message["reasoning_content"] = reasoning

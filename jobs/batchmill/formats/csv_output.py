@@ -24,8 +24,8 @@ def _cell(value: object) -> str:
     text = value if isinstance(value, str) else json.dumps(value, ensure_ascii=False)
     if not text[:1].isalnum() and _FORMULA.match(text):
         text = "'" + text
-    # The csv module quotes for its own delimiter alone. A spreadsheet may split at any of these,
-    # and what follows the split could be a formula.
+    # The csv module quotes for its own delimiter alone. LibreOffice splits at all of these at
+    # once, and what follows the split could be a formula.
     if "," in text or '"' in text or "\n" in text or ";" in text or "\t" in text or "\r" in text:
         return '"' + text.replace('"', '""') + '"'
     return text

@@ -43,6 +43,11 @@ class Export:
     def is_flat(self) -> bool:
         return self.format != "jsonl"
 
+    def spare_input_of(self, database: Database, batch_id: str) -> None:
+        if self.path and (source := results.layout_of(database, batch_id).source):
+            with self._reporting():
+                _check(self.path, [Path(os.fsdecode(source))])
+
     def write_batch(self, database: Database, batch_id: str) -> None:
         """Its results so far, in input order."""
         jobs = results.in_input_order(database, batch_id, with_rows=self.is_flat)
@@ -65,8 +70,9 @@ class Export:
 
     def _counting(self, jobs: Iterable[Records]) -> Iterator[Records]:
         self.written = 0
-        for self.written, item in enumerate(jobs, 1):
-            yield item
+        for job in jobs:
+            self.written += 1
+            yield job
 
     def _lines(self, table: FlatTable, jobs: Iterable[Records]) -> Iterator[bytes]:
         names = [column.name for column in table.columns]
@@ -115,6 +121,8 @@ class Export:
 def _check(path: Path, keep: Iterable[Path]) -> None:
     if path.exists() and not path.is_file():
         raise InputError(f"{path}: is not a regular file; without -o, results go to stdout")
+    if path.exists() and not os.access(path, os.W_OK):
+        raise InputError(f"{path}: is read-only")
     for other in keep:
         with suppress(OSError):
             if path.resolve() == other.resolve() or path.samefile(other):

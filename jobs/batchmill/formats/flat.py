@@ -7,6 +7,7 @@ from pydantic_core import from_json
 
 from batchmill.layout import Layout
 from batchmill.store.records import Record, Records
+from batchmill.store.replies import exact_texts
 
 _UNKNOWN_COLUMNS = {"custom_id": "string", "prompt": "string", "metadata": "string"}
 _AFTER_PROPERTIES = {
@@ -61,7 +62,7 @@ class FlatTable:
         return columns
 
     def _reply(self, r: Record) -> list[Any]:
-        text, reasoning = r.texts
+        text, reasoning = exact_texts(r)
         row = [
             *(text, r.finish_reason, r.prompt_tokens or 0, r.cached_tokens or 0),
             *(r.completion_tokens or 0, r.reasoning_tokens or 0, reasoning, r.stop_cause),

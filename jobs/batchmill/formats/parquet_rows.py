@@ -13,8 +13,7 @@ import pyarrow.parquet as pq
 from batchmill.errors import InputError
 from batchmill.formats.arrow_values import pack_schema, to_values
 from batchmill.formats.columns import check_distinct
-from batchmill.formats.csv_rows import Check
-from batchmill.formats.source import FileError, Row
+from batchmill.formats.source import Check, FileError, Row
 from batchmill.layout import Layout
 
 _BATCH_ROWS, _BATCH_BYTES = 512, 4 * 2**20

@@ -3,6 +3,7 @@
 import json
 import logging
 import math
+import re
 from collections.abc import Mapping
 from functools import lru_cache
 from typing import Any
@@ -17,6 +18,7 @@ from batchmill.request import Request, UnknownFieldError, parse_request
 logger = logging.getLogger(__name__)
 
 Cells = dict[str, Any]
+_CHAT = re.compile(r'\s*\[\s*\{\s*"(role|content)"\s*:')
 _PATTERNS = ("guided_regex", "guided_grammar")
 
 
@@ -66,7 +68,10 @@ class Recipe:
         try:
             return parse_request(fields, model=self._model, defaults=self._defaults)
         except UnknownFieldError as error:
-            raise InputError(f"{error} (--drop-field {error.name:.60} leaves it out)") from None
+            advice = f"--drop-field {error.name:.60} leaves it out"
+            if source and error.name in cells and not self._casting.is_table:
+                advice += f", and --prompt-column {source:.60} makes all other keys data"
+            raise InputError(f"{error} ({advice})") from None
         except InputError as error:
             if source is None:
                 raise
@@ -99,8 +104,10 @@ class Recipe:
                 raise InputError(f"has both {listed(filled)}; choose one with --prompt-column")
             source = (filled or roles.sources)[0]
             value = cells[source]
-            if filled and plain_name(source) == "messages":
+            if filled and plain_name(source) == "messages" and not self._casting.prompt_column:
                 return None, {"messages": _from_cell("messages", value)}
+            if self._casting.is_table and isinstance(value, str) and _CHAT.match(value):
+                value = _from_cell(source, value)
         if isinstance(value, list) and value and isinstance(value[0], dict):
             return None, {"messages": value}
         if isinstance(value, list) and len(value) == 1 and isinstance(value[0], str):
@@ -133,7 +140,7 @@ def _with_system(turns: list[Any], text: str) -> list[Any]:
 
 def _from_cell(name: str, value: object) -> object:
     """A list, an object or a flag stands in a text cell as JSON. Numbers are read as they are."""
-    if not isinstance(value, str) or name in _PATTERNS:
+    if not isinstance(value, str) or name in _PATTERNS or (name == "stop" and value[:2] != '["'):
         return None if value == "" else value
     if value.lower() in ("", "true", "false"):
         return {"true": True, "false": False}.get(value.lower())

@@ -2,7 +2,7 @@
 
 from collections.abc import Collection, Sequence
 from dataclasses import dataclass
-from difflib import get_close_matches
+from difflib import SequenceMatcher, get_close_matches
 from functools import lru_cache
 from typing import NamedTuple
 
@@ -14,7 +14,9 @@ from batchmill.request import Request, foreign
 _SOURCES, _IDS = ("prompt", "messages"), ("custom_id", "id")
 _FIELDS = Request.model_fields.keys() - {*_SOURCES, *_IDS}
 # Everyday words are a letter away from the short ones, as `speed` is from `seed`.
-_EASILY_MISSPELT = sorted(_FIELDS - {"n", "seed", "stop", "echo", "model", "metadata"})
+_EASILY_MISSPELT = [
+    name.replace("_", "") for name in _FIELDS - {"n", "seed", "stop", "echo", "model", "metadata"}
+]
 _UNSUPPORTED = {name for name, values in foreign.IDLE.items() if values is not None}
 _UNSUPPORTED |= foreign.SYNONYMS.keys() - {"input"}
 
@@ -118,4 +120,9 @@ def _is_meant_as_field(key: str) -> bool:
     """One that is misspelt or unsupported is then refused, where as data it would go unnoticed."""
     if key in _FIELDS or key in _UNSUPPORTED:
         return True
-    return bool(get_close_matches(plain_name(key[:60]), _EASILY_MISSPELT, n=1, cutoff=0.85))
+    letters = plain_name(key[:60]).replace("_", "")
+    return any(
+        sorted(letters) == sorted(near) or SequenceMatcher(None, letters, near).ratio() >= 0.9
+        for near in get_close_matches(letters, _EASILY_MISSPELT, cutoff=0.75)
+        if abs(len(near) - len(letters)) <= 2
+    )

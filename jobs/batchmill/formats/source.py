@@ -1,11 +1,12 @@
 """A user's file as bytes or lines, and what every reader makes of it."""
 
+import codecs
 import gzip
 import io
 import re
 import sys
 import zlib
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from functools import partial
 from pathlib import Path
@@ -17,6 +18,10 @@ from batchmill.request import MAX_REQUEST_BYTES
 STDIN = Path("-")
 _GZIP = b"\x1f\x8b"
 _UNDECODED = re.compile("[\udc80-\udcff]")
+
+
+Check = Callable[[Sequence[str]], object]
+"""Raises `InputError` unless a table with these columns can give a prompt."""
 
 
 class Row(NamedTuple):
@@ -51,6 +56,9 @@ def open_text(path: Path, encoding: str) -> Iterator[TextIO]:
     """Every line ending reads as a newline. Undecodable bytes pass, for their line to be named."""
     try:
         with open_bytes(path) as file:
+            is_marked = cast(io.BufferedReader, file).peek(3).startswith(codecs.BOM_UTF8)
+            if is_marked and not codecs.lookup(encoding).name.startswith("utf-8"):
+                raise FileError("starts with UTF-8's BOM; leave out --encoding")
             yield cast(TextIO, io.TextIOWrapper(file, encoding, errors="surrogateescape"))
     except UnicodeError:
         raise FileError(wrong_encoding(encoding)) from None

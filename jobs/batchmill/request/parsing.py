@@ -70,6 +70,8 @@ def parse_each(
     """Call `accept(request, "request N")` for each. An `InputError` is told which one it was."""
     if isinstance(sources, str | bytes | Mapping | Request):
         raise InputError(f"expected an iterable of requests, not one {type(sources).__name__}")
+    if hasattr(sources, "columns"):
+        raise InputError("expected requests, not a table; give one of its columns")
     for index, source in enumerate(sources):
         origin = f"request {index}"
         try:

@@ -13,6 +13,7 @@ from sqlalchemy.types import NullType
 from batchmill.layout import implied_row
 from batchmill.result import Result, Usage
 from batchmill.store.clock import in_utc
+from batchmill.store.replies import exact_texts
 from batchmill.store.tables import choices, inputs, jobs, lanes
 
 _TIMES = ("created_at", "started_at", "finished_at")
@@ -56,14 +57,6 @@ class Record(NamedTuple):
     exact_text: bytes | None
     reasoning: str | None
     exact_reasoning: bytes | None
-
-    @property
-    def texts(self) -> tuple[str | None, str | None]:
-        """The reply and the reasoning, with any NUL."""
-        return (
-            self.exact_text.decode() if self.exact_text else self.text,
-            self.exact_reasoning.decode() if self.exact_reasoning else self.reasoning,
-        )
 
     def input_row(self) -> dict[str, Any]:
         metadata = from_json(self.metadata) if self.metadata else {}
@@ -121,7 +114,7 @@ def result_of(records: Records) -> Result:
 
 
 def _choice(record: Record) -> dict[str, Any]:
-    text, reasoning = record.texts
+    text, reasoning = exact_texts(record)
     logprobs = record.logprobs and from_json(record.logprobs)
     return record._asdict() | {
         "index": record.choice_index,

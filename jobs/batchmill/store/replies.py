@@ -51,7 +51,7 @@ def size_of(row: Mapping[str, Any]) -> int:
     return sum(len(row[name] or "") for name in ("text", "reasoning", "logprobs"))
 
 
-def exact_texts(row: Row[*tuple[Any, ...]]) -> tuple[str, str | None]:
+def exact_texts(row: Any) -> tuple[str, str | None]:
     """A choice's text and reasoning."""
     return (
         row.exact_text.decode() if row.exact_text else row.text,

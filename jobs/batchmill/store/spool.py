@@ -27,9 +27,6 @@ from batchmill.store.sort_key import sort_key
 ReplyClasses = dict[str | None, type[BaseModel]]
 """The pydantic classes that requests gave as `response_format`, by `schema_key`."""
 
-Cells = Mapping[str, Any]
-"""The row of a file that a request was made of."""
-
 _encoder = json.JSONEncoder(ensure_ascii=False)
 _CHUNK_ROWS = 10_000
 _CHUNK_BYTES = 8 * 2**20
@@ -52,7 +49,7 @@ class JobRow(NamedTuple):
     """Set for a row that gave no request, and is stored as failed."""
 
     @classmethod
-    def of(cls, request: Request, cells: Cells | None = None) -> Self:
+    def of(cls, request: Request, cells: Mapping[str, Any] | None = None) -> Self:
         if request.model is None:
             raise InputError("model: is missing; name one in the request or for the whole batch")
         body = request.model_dump_json(exclude_none=True, exclude={"custom_id", "metadata"})
@@ -135,7 +132,7 @@ class Spool:
         """The invalid rows count among its jobs."""
         return next(iter(self.counts))
 
-    def add(self, request: Request, origin: str, cells: Cells | None = None) -> None:
+    def add(self, request: Request, origin: str, cells: Mapping[str, Any] | None = None) -> None:
         """`origin`, such as "line 7", names this request when a later one repeats its id."""
         row = JobRow.of(request, cells)
         try:
@@ -153,7 +150,7 @@ class Spool:
                 self._last_schema = row.schema_key
                 self.layout.note_schema(structure.source)
 
-    def add_invalid(self, custom_id: str, error: str, cells: Cells | None) -> None:
+    def add_invalid(self, custom_id: str, error: str, cells: Mapping[str, Any] | None) -> None:
         custom_id, error = (shown(_encodable(text)) for text in (custom_id, error))
         stored = None if cells is None else _json(cells)
         self._hold("", JobRow("", b"", custom_id, "chat", 0, None, None, "{}", None, stored, error))
@@ -181,6 +178,11 @@ class Spool:
                 chunk, size = [], 0
         if chunk:
             yield chunk
+
+    def invalid_rows(self) -> list[tuple[int, int]]:
+        """The position and size of each."""
+        query = "SELECT rowid - 1, COALESCE(length(cells), 0) FROM spool WHERE error IS NOT NULL"
+        return self._file.execute(query).fetchall() if self.invalid else []
 
     def requests(self) -> Iterator[Request]:
         """The valid ones, without their metadata."""

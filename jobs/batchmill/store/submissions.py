@@ -8,7 +8,7 @@ from datetime import datetime, timedelta
 from operator import attrgetter
 from typing import Any
 
-from sqlalchemy import Connection, exc, func, insert, literal, select, update
+from sqlalchemy import Connection, exc, insert, select, update
 
 from batchmill.errors import DatabaseError, InputError
 from batchmill.names import check_name
@@ -24,7 +24,6 @@ from batchmill.store.tables import (
     INVALID_INPUT,
     batches,
     completions,
-    has_status,
     inputs,
     jobs,
     lanes,
@@ -34,6 +33,7 @@ from batchmill.store.tally import Tally
 MAX_PRIORITY = 1_000_000
 # A producer that stages nothing for this long is taken for dead.
 STAGING_SECONDS = 120
+_GROUP = 10_000
 _MAX_DEADLINE = timedelta(days=36_500)
 _INPUT_COLUMNS = [name for name in JobRow._fields if name in inputs.c]
 _input_of = attrgetter(*_INPUT_COLUMNS)
@@ -124,7 +124,7 @@ def add_batch(
     removal.sweep(database)
     batch_id = ids.new_batch_id()
     try:
-        lane_ids = _stage(database, batch_id, spool, terms)
+        lane_ids, invalid = _stage(database, batch_id, spool, terms), spool.invalid_rows()
         with database.write() as connection:
             _update_staged(connection, batch_id, staged_until=None, name=name, key=key)
             if receipt:
@@ -136,7 +136,7 @@ def add_batch(
                 tally.add(lane_ids[spool.first_model], failed=spool.invalid)
             tally.write(connection)
             if spool.invalid:
-                _number_invalid(connection, batch_id, spool.invalid)
+                _number_invalid(connection, batch_id, invalid)
     except BaseException as error:
         # Should this fail too, a later sweep finishes it.
         with suppress(DatabaseError):
@@ -207,13 +207,16 @@ def _stage(database: Database, batch_id: str, spool: Spool, terms: Terms) -> dic
     return lane_ids
 
 
-def _number_invalid(connection: Connection, batch_id: str, count: int) -> None:
-    number = func.row_number().over(order_by=jobs.c.id) + (reserve_numbers(connection, count) - 1)
-    failed = select(jobs.c.id, number, literal(batch_id), jobs.c.size).where(
-        ids.covered_by(jobs.c.id, batch_id), has_status("failed")
-    )
-    names = ["job_id", "number", "batch_id", "size"]
-    connection.execute(insert(completions).from_select(names, failed))
+def _number_invalid(connection: Connection, batch_id: str, invalid: list[tuple[int, int]]) -> None:
+    first, names = reserve_numbers(connection, len(invalid)), ("number", "job_id", "size")
+    for start in range(0, len(invalid), _GROUP):
+        rows = [
+            (number, ids.job_id_in_batch(batch_id, position), size)
+            for number, (position, size) in enumerate(
+                invalid[start : start + _GROUP], first + start
+            )
+        ]
+        insert_tuples(connection, completions, names, rows, batch_id=batch_id)
 
 
 def _update_staged(connection: Connection, batch_id: str, **values: Any) -> None:
