@@ -3,12 +3,13 @@
 import logging
 from collections.abc import Generator, Mapping
 from contextlib import closing
-from itertools import islice
+from itertools import count, islice
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 from batchmill.errors import InputError, RefusedFileError
 from batchmill.formats import kinds
+from batchmill.formats.bursts import in_bursts
 from batchmill.formats.csv_rows import read_csv
 from batchmill.formats.json_rows import read_json
 from batchmill.formats.recipe import Recipe
@@ -23,11 +24,20 @@ from batchmill.formats.source import (
     read_prompt_lines,
 )
 from batchmill.layout import Layout
+from batchmill.request import Request
 from batchmill.store.spool import Spool
 
 logger = logging.getLogger(__name__)
 
 _FAULTS_SHOWN = 5
+
+
+class _Entry(NamedTuple):
+    row: Row
+    number: int
+    own_id: object
+    made: Request | str
+    """Its request, or else its fault."""
 
 
 class InputFile:
@@ -68,11 +78,12 @@ class InputFile:
         spool.layout.source = None if self._path == STDIN else bytes(self._path.absolute())
         try:
             with closing(self._rows(spool.layout)) as rows:
-                for number, row in enumerate(islice(rows, self._limit), 1):
-                    if (fault := self._add(spool, row, number)) is None:
+                wanted = in_bursts(islice(rows, self._limit))
+                for entry in in_bursts(map(self._entry, wanted, count(1))):
+                    if (fault := self._add(spool, entry)) is None:
                         continue
                     if len(faults) < _FAULTS_SHOWN:
-                        faults.append(f"{self._name}, {row.place}: {fault}")
+                        faults.append(f"{self._name}, {entry.row.place}: {fault}")
                     elif not self._skip_invalid:
                         raise RefusedFileError([*faults, "and more; --skip-invalid runs the rest"])
         except FileError as error:
@@ -102,21 +113,28 @@ class InputFile:
             else:
                 yield from read_json(file)
 
-    def _add(self, spool: Spool, row: Row, number: int) -> str | None:
-        """Returns the row's fault, if it has one."""
-        recipe, custom_id = self._recipe, None
-        cells = None if recipe.is_envelope(row.cells) else row.cells
+    def _entry(self, row: Row, number: int) -> _Entry:
+        recipe, own_id = self._recipe, None
         try:
-            custom_id = recipe.own_id(row.cells) if row.cells or not row.fault else None
-            if row.fault:
-                raise InputError(row.fault)
-            request = recipe.request(row.cells, number if custom_id is None else custom_id)
-            unnamed = ", whose id is its row number" if custom_id is None else ""
-            spool.add(request, row.place + unnamed, cells)
+            own_id = recipe.own_id(row.cells) if row.cells or not row.fault else None
+            made = row.fault or recipe.request(row.cells, number if own_id is None else own_id)
         except InputError as error:
-            fault = row.fault or str(error)
-            if self._skip_invalid:
-                name = str(number if custom_id is None else custom_id)
-                spool.add_invalid(name, f"{row.place}: {fault}", cells)
-            return fault
-        return None
+            made = row.fault or str(error)
+        return _Entry(row, number, own_id, made)
+
+    def _add(self, spool: Spool, entry: _Entry) -> str | None:
+        """Returns the row's fault, if it has one."""
+        row, number, own_id, made = entry
+        cells = None if self._recipe.is_envelope(row.cells) else row.cells
+        if not isinstance(made, str):
+            unnamed = ", whose id is its row number" if own_id is None else ""
+            try:
+                spool.add(made, row.place + unnamed, cells)
+            except InputError as error:
+                made = str(error)
+            else:
+                return None
+        if self._skip_invalid:
+            name = str(number if own_id is None else own_id)
+            spool.add_invalid(name, f"{row.place}: {made}", cells)
+        return made
