@@ -19,7 +19,7 @@ from batchmill_worker.executor.protocol import Options, Setup
 from tests.support.tiny_models import Vocab, write_random_model
 
 WINDOWS = 8
-CHECKPOINT_TOKENS = 100
+CHECKPOINT_STEPS = 100
 
 
 def main() -> None:
@@ -34,24 +34,25 @@ def main() -> None:
     request = Request(prompt="a", max_tokens=tokens, ignore_eos=True, stop=["never written"])
     engine.add(intake.prepare([Assignment("job", 1, request.model_dump_json(), 0)])[0])
 
-    logits = np.zeros((1, len(Vocab().entries)), np.float32)
-    inside, decode = 0.0, llama.Context.decode
+    vocabulary, inside, decode = len(Vocab().entries), 0.0, llama.Context.decode
 
     def timed(context, chunks):
         nonlocal inside
         start = time.perf_counter()
-        rows = decode(context, chunks) if arguments.real else logits.copy()
+        shape = (sum(chunk.outputs for chunk in chunks), vocabulary)
+        rows = decode(context, chunks) if arguments.real else np.zeros(shape, np.float32)
         inside += time.perf_counter() - start
         return rows
 
     llama.Context.decode = timed
     window = tokens // WINDOWS
     print("up to token  µs decoding  µs outside")
-    for _ in range(WINDOWS):
+    steps = 0
+    for end in range(window, tokens + 1, window):
         inside, start = 0.0, time.perf_counter()
-        for step in range(window):
+        while engine.generated_tokens < end:
             engine.step()
-            if step % CHECKPOINT_TOKENS == 0:
+            if (steps := steps + 1) % CHECKPOINT_STEPS == 0:
                 engine.checkpoints()
         outside = time.perf_counter() - start - inside
         row = (engine.generated_tokens, inside / window * 1e6, outside / window * 1e6)

@@ -25,6 +25,8 @@ def microseconds(backend: FixedBackend, threads: int, fields: dict) -> float:
     """Over the jobs' whole lives, from admission to outcome."""
     pieces = [b" word%d" % token for token in range(VOCABULARY)]
     engine = Engine(backend, Sizes(SEQUENCES, 4096, 2**20, threads))
+    # Without a budget, the scheduler would expect long replies and hold some jobs back.
+    fields = {**fields, "max_tokens": TOKENS}
     engine.add(make_job(n, [n, 1], pieces, TOKENS, **fields) for n in range(SEQUENCES))
     steps, start = 0, time.perf_counter()
     while engine.jobs:

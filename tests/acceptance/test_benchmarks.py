@@ -1,0 +1,55 @@
+"""The benchmarks reach into private modules, so they are run here, too small to measure."""
+
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+
+from benchmarks import overhead, scheduling
+from benchmarks.scripted import FixedBackend, made_up_logits
+from tests.support.commands import write_jsonl
+
+
+def benchmark(name, *arguments):
+    command = [sys.executable, "-m", f"benchmarks.{name}", *map(str, arguments)]
+    done = subprocess.run(command, cwd=Path(__file__).parents[2], capture_output=True, text=True)
+    assert done.returncode == 0, done.stderr
+    return done.stdout.splitlines()
+
+
+@pytest.mark.parametrize("options", [[], ["--real"]])
+def test_long_generation_reaches_its_last_token(options):
+    assert benchmark("long_generation", "--tokens", 4000, *options)[-1].split()[0] == "4,000"
+
+
+def test_files_exports_from_both_databases():
+    lines = benchmark("files", "--rows", 20, "--long-replies", 0)
+    assert sum("out.parquet" in line for line in lines) == 2
+
+
+def test_memory_sees_every_job_succeed():
+    assert benchmark("memory", "--jobs", 8, "--max-tokens", 2)[-1].split()[0] == "8"
+
+
+def test_throughput_counts_the_same_work_with_and_without_a_worker(tiny_model, tmp_path):
+    rows = [{"prompt": f"Say {n}", "max_tokens": 4, "ignore_eos": True} for n in range(3)]
+    file, chart = write_jsonl(tmp_path / "in.jsonl", rows), tmp_path / "chart.svg"
+    options = ["--repeat", 1, "--loop-seconds", 0, "--workers", 1, "--chart", chart]
+    lines = benchmark("throughput", file, "--model", tiny_model, *options)
+    runs = [line.split() for line in lines if line.startswith(("batchmill", "1 worker"))]
+    assert [(run[-5], run[-2]) for run in runs] == [("3", "12")] * 2
+    assert "1 worker" in chart.read_text()
+
+
+@pytest.mark.parametrize("fields", overhead.SETTINGS.values(), ids=overhead.SETTINGS)
+def test_overhead_runs_each_kind_of_sampling(fields, monkeypatch):
+    monkeypatch.setattr(overhead, "SEQUENCES", 16)
+    monkeypatch.setattr(overhead, "VOCABULARY", 500)
+    backend = FixedBackend(made_up_logits(16, 500, 1.1))
+    overhead.microseconds(backend, 1, fields)
+    assert backend.computed == 16 * (overhead.TOKENS + 1)
+
+
+def test_scheduling_recomputes_nothing_in_an_ample_cache():
+    assert scheduling.run(2**20, (0.01, 0.02)).recomputed <= 0
