@@ -182,3 +182,12 @@ def test_a_terminal_gets_a_progress_bar_and_no_export(shell, rows, tiny_model):
     assert "0/1 jobs" in screen
     assert "`batchmill results batch_" in screen
     assert "chat.completion" not in screen
+
+
+def test_the_speed_counts_the_tokens_that_a_grammar_forces(shell, rows, tiny_model, sqlite_url):
+    patterns = ["Answer: [ab]", "all of it is forced", "[ab] and the rest"]
+    file = rows([{"prompt": "Hi", "guided_regex": pattern, "n": 2} for pattern in patterns])
+    done = shell.run("run", file, "--model", tiny_model, "--database-url", sqlite_url)
+    stored = sum(row["completion_tokens"] for row in succeeded(sqlite_url))
+    assert stored > 6
+    assert f"({stored} tokens in" in done.stderr

@@ -31,6 +31,8 @@ class Intake:
     def __init__(self, vocabulary: Vocabulary, chat_template: str | None, context: int) -> None:
         self._vocabulary = vocabulary
         self._context = context
+        self.forced_tokens = 0
+        """Those that open a reply. The engine counts only what it adds itself."""
         self._prompts = PromptBuilder(vocabulary, chat_template)
         markers, thinking = self._prompts.markers, self._prompts.thinking
         specials = {text: token.id for text, token in vocabulary.specials.items()}
@@ -81,6 +83,7 @@ class Intake:
             generations[saved.index].resume(saved)
         for generation in generations:
             generation.start()
+            self.forced_tokens += len(generation.tokens) - generation.saved_tokens
         job = Job(
             assignment.key,
             prompt.tokens,

@@ -26,7 +26,7 @@ _REPORT_SECONDS = 0.5
 # The longest that a step waits for the interpreter when a lull ends.
 _SWITCH_SECONDS = 0.0002
 
-_Inbox = SimpleQueue[tuple[list[Job], list[Outcome]] | Withdrawal]
+_Inbox = SimpleQueue[tuple[list[Job], list[Outcome], int] | Withdrawal]
 
 
 def set_up(setup: Setup) -> tuple[Ready, Intake, Engine]:
@@ -70,7 +70,9 @@ def serve(pipe: Connection) -> None:
         if isinstance(message := received.get(), Withdrawal):
             prepared.put(message)
         else:
-            prepared.put(intake.prepare(job for job in message if engine.lull.wait()))
+            intake.forced_tokens = 0
+            jobs, outcomes = intake.prepare(job for job in message if engine.lull.wait())
+            prepared.put((jobs, outcomes, intake.forced_tokens))
 
     _forever(prepare)
     _work(engine, prepared, pipe, setup.checkpoint_seconds)
@@ -87,7 +89,8 @@ def _work(engine: Engine, inbox: _Inbox, pipe: Connection, checkpoint_seconds: f
         elif isinstance(message := inbox.get(), Withdrawal):
             report.checkpoints, report.withdrawn = engine.withdraw(set(message.keys))
         else:
-            jobs, report.outcomes = message
+            jobs, report.outcomes, forced_tokens = message
+            engine.generated_tokens += forced_tokens
             engine.add(jobs)
         now = time.monotonic()
         if now - checkpointed_at >= checkpoint_seconds:
