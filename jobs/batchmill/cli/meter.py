@@ -65,9 +65,9 @@ class Meter:
         self._next_line = 0.0 if stream else LINE_SECONDS
         self._tokens = 0
         self._bar = Progress(
+            TimeElapsedColumn(),
             BarColumn(),
             TextColumn("{task.description}", markup=False),
-            TimeElapsedColumn(),
             console=Console(file=self._stream),
             auto_refresh=False,
             transient=True,
