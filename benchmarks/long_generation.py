@@ -32,7 +32,7 @@ def main() -> None:
         model = write_random_model(Path(folder, "m.gguf"), context=tokens + 9, layers=1, width=32)
         _, intake, engine = set_up(Setup(model, Options(parallel=1, threads=1)))
     request = Request(prompt="a", max_tokens=tokens, ignore_eos=True, stop=["never written"])
-    engine.add(intake.prepare([Assignment("job", 1, request.model_dump_json(), 0)])[0])
+    engine.add(intake.prepare([Assignment("job", 1, request.model_dump_json(), 0)]).jobs)
 
     vocabulary, inside, decode = len(Vocab().entries), 0.0, llama.Context.decode
 

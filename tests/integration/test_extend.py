@@ -31,7 +31,7 @@ def work(database, model):
     def work(steps=10_000, **options):
         """Do what waits, and return the number of tokens that this generated."""
         executor = Executor(model, **options)
-        jobs, ended = executor.intake.prepare(claims.claim(database, worker(), 99))
+        jobs, ended, _ = executor.intake.prepare(claims.claim(database, worker(), 99))
         engine = executor.engine
         engine.add(jobs)
         for _ in range(steps):

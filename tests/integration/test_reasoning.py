@@ -48,7 +48,7 @@ class Speaker:
         """The reply. It is resumed after each token, and its stretches must add up to it."""
         job, checkpoints = assignment(request, **fields), []
         for token in [*self.tokens(text), EOS]:
-            (prepared,), _ = self.executor.intake.prepare([job.after(checkpoints)])
+            (prepared,) = self.executor.intake.prepare([job.after(checkpoints)]).jobs
             prepared.cached_tokens = 0
             logits = np.zeros(len(self.vocab.entries), np.float32)
             logits[token] = 9

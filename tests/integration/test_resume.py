@@ -55,5 +55,5 @@ def test_a_template_sees_the_day_of_the_submit_however_late_the_job_resumes(tmp_
         assignment(prompt=None, messages=[{"role": "user", "content": ""}]),
         created_at=datetime(1999, 1, 1, tzinfo=UTC),
     )
-    (prepared,), _ = executor.intake.prepare([job])
+    (prepared,) = executor.intake.prepare([job]).jobs
     assert list(prepared.prompt) == [Vocab().id(bytes([digit])) for digit in b"1999"]

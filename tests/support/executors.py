@@ -26,7 +26,7 @@ class Executor:
 
     def run(self, requests, **defaults):
         """The outcomes, in the order of `requests`."""
-        jobs, outcomes = self.intake.prepare(
+        jobs, outcomes, _ = self.intake.prepare(
             [assignment(r, str(index), **defaults) for index, r in enumerate(requests)]
         )
         self.engine.add(jobs)
@@ -46,7 +46,7 @@ def in_legs(executor, job, steps):
     """Run it, but withdraw it every `steps` steps. Returns its outcome and checkpoints."""
     checkpoints = []
     while True:
-        jobs, outcomes = executor.intake.prepare([job.after(checkpoints)])
+        jobs, outcomes, _ = executor.intake.prepare([job.after(checkpoints)])
         executor.engine.add(jobs)
         for _ in range(steps):
             if outcomes := outcomes or executor.engine.step():

@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Iterable
 from dataclasses import replace
 from functools import partial
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, NamedTuple
 
 import numpy as np
 from pydantic import ValidationError
@@ -27,12 +27,19 @@ if TYPE_CHECKING:
     from batchmill_worker.executor.llama import Vocabulary
 
 
+class Prepared(NamedTuple):
+    jobs: list[Job]
+    """To run, the long first and relatives together."""
+    outcomes: list[Outcome]
+    """Of the jobs that end at once."""
+    forced_tokens: int
+    """Those that open a reply. The engine counts only what it adds itself."""
+
+
 class Intake:
     def __init__(self, vocabulary: Vocabulary, chat_template: str | None, context: int) -> None:
         self._vocabulary = vocabulary
         self._context = context
-        self.forced_tokens = 0
-        """Those that open a reply. The engine counts only what it adds itself."""
         self._prompts = PromptBuilder(vocabulary, chat_template)
         markers, thinking = self._prompts.markers, self._prompts.thinking
         specials = {text: token.id for text, token in vocabulary.specials.items()}
@@ -51,20 +58,21 @@ class Intake:
             vocabulary.tokenize_continuation,
         )
 
-    def prepare(self, assignments: Iterable[Assignment]) -> tuple[list[Job], list[Outcome]]:
-        """The jobs to run, the long first and relatives together, and those that end at once."""
-        jobs, outcomes = [], []
+    def prepare(self, assignments: Iterable[Assignment]) -> Prepared:
+        jobs, outcomes, forced_tokens = [], [], 0
         for assignment in assignments:
             try:
                 job = self._job(assignment)
             except JobError as error:
                 outcomes.append(Outcome(*assignment.key, error=error.failure))
                 continue
+            forced_tokens += sum(len(g.tokens) - g.saved_tokens for g in job.generations)
             if job.is_done:
                 outcomes.append(job.outcome())
             else:
                 jobs.append(job)
-        return sorted(jobs, key=lambda job: (-job.length_class, job.prompt)), outcomes
+        jobs.sort(key=lambda job: (-job.length_class, job.prompt))
+        return Prepared(jobs, outcomes, forced_tokens)
 
     def _job(self, assignment: Assignment) -> Job:
         request = self._request(assignment.body)
@@ -83,7 +91,6 @@ class Intake:
             generations[saved.index].resume(saved)
         for generation in generations:
             generation.start()
-            self.forced_tokens += len(generation.tokens) - generation.saved_tokens
         job = Job(
             assignment.key,
             prompt.tokens,

@@ -12,12 +12,11 @@ from multiprocessing.connection import Connection
 from queue import SimpleQueue
 from typing import NoReturn
 
-from batchmill.attempt import Assignment, Outcome
+from batchmill.attempt import Assignment
 from batchmill_worker.executor import llama
 from batchmill_worker.executor.engine import Engine
 from batchmill_worker.executor.errors import CUDA_ADVICE, SetupError
-from batchmill_worker.executor.intake import Intake
-from batchmill_worker.executor.job import Job
+from batchmill_worker.executor.intake import Intake, Prepared
 from batchmill_worker.executor.machine import this_machine
 from batchmill_worker.executor.protocol import Ready, Refused, Report, Setup, Withdrawal
 from batchmill_worker.executor.sizing import choose_sizes
@@ -26,7 +25,7 @@ _REPORT_SECONDS = 0.5
 # The longest that a step waits for the interpreter when a lull ends.
 _SWITCH_SECONDS = 0.0002
 
-_Inbox = SimpleQueue[tuple[list[Job], list[Outcome], int] | Withdrawal]
+_Inbox = SimpleQueue[Prepared | Withdrawal]
 
 
 def set_up(setup: Setup) -> tuple[Ready, Intake, Engine]:
@@ -70,9 +69,7 @@ def serve(pipe: Connection) -> None:
         if isinstance(message := received.get(), Withdrawal):
             prepared.put(message)
         else:
-            intake.forced_tokens = 0
-            jobs, outcomes = intake.prepare(job for job in message if engine.lull.wait())
-            prepared.put((jobs, outcomes, intake.forced_tokens))
+            prepared.put(intake.prepare(job for job in message if engine.lull.wait()))
 
     _forever(prepare)
     _work(engine, prepared, pipe, setup.checkpoint_seconds)
