@@ -1,0 +1,90 @@
+"""What was written with or against a release keeps working. `freeze.py` records each release."""
+
+import json
+import sqlite3
+import subprocess
+import sys
+from contextlib import closing
+from pathlib import Path
+
+import psycopg
+import pytest
+
+from batchmill import Client
+from tests.migration import freeze
+from tests.support.commands import sampled_tokens
+from tests.support.stores import query, saved_tokens
+
+RELEASES = sorted(Path(__file__).with_name("releases").glob("[0-9]*"))
+each_release = pytest.mark.parametrize("release", RELEASES, ids=lambda folder: folder.name)
+
+
+@pytest.fixture(params=["sqlite", "postgres"])
+def restored(request, release, shell, broker_url):
+    """A shell on the release's database, upgraded. `shown` is what the release showed of it."""
+    dump = (release / f"{request.param}.sql").read_text()
+    if request.param == "sqlite":
+        shell.url = request.getfixturevalue("sqlite_url")
+        with closing(sqlite3.connect(shell.url.removeprefix("sqlite:///"))) as connection:
+            connection.executescript(dump)
+    else:
+        shell.url = request.getfixturevalue("empty_postgres_url")
+        with psycopg.connect(shell.url) as connection:
+            connection.execute(dump)
+        shell.run("db", "upgrade", "--database-url", shell.url)
+    shell.env |= {"BATCHMILL_DATABASE_URL": shell.url, "BATCHMILL_BROKER_URL": broker_url}
+    shell.shown = json.loads((release / f"{request.param}.json").read_text())
+    shell.model = freeze.write_model(shell.folder)
+    return shell
+
+
+def assert_only_columns_were_added(old_rows, new_rows):
+    assert old_rows
+    for old, new in zip(old_rows, new_rows, strict=True):
+        assert list(new.items())[: len(old)] == list(old.items())
+
+
+@each_release
+def test_every_public_name_is_still_there(release):
+    now = freeze.public_names()
+    then = json.loads((release / "names.json").read_text())
+    assert {name: now.get(name) for name in then} == then
+
+
+@each_release
+def test_its_database_opens_whole_and_its_jobs_resume(restored, broker_url):
+    for view, rows in freeze.view_rows(restored.url).items():
+        assert_only_columns_were_added(restored.shown["views"][view], rows)
+    for label, lines in restored.shown["exports"].items():
+        name, form = label.split()
+        export = restored.run("results", name, "--format", form).stdout.splitlines()
+        assert_only_columns_were_added([*map(json.loads, lines)], map(json.loads, export))
+
+    (counts := restored.folder / "counts").mkdir()
+    saved = saved_tokens(restored.url)
+    restored.start_worker(restored.model, PROBE_COUNTS=counts)
+    restored.run(*freeze.SUBMIT, stdin=freeze.TABLE)
+    restored.run(*freeze.RUN, stdin=freeze.RUN_INPUT, PROBE_COUNTS=counts)
+    with Client(restored.url, broker_url) as client:
+        texts = {}
+        for name in ("finished", "checkpointed", "queued"):
+            client.batch(name).wait(60)
+            texts[name] = client.batch(name).to_arrow()["text"].to_pylist()
+        assert client.batch("local").status().succeeded == 1
+    assert texts["checkpointed"] == texts["queued"] == texts["finished"]
+    assert saved > 0
+    assert sampled_tokens(counts) == 5 * freeze.TOKENS - saved
+    batches = query(restored.url, "SELECT * FROM batch_summary")
+    assert len(batches) == len(restored.shown["views"]["batch_summary"])
+
+
+@each_release
+def test_its_program_runs(release, restored):
+    done = subprocess.run(
+        [sys.executable, release / "program.py"],
+        cwd=restored.folder,
+        env=restored.env,
+        capture_output=True,
+        text=True,
+    )
+    assert done.returncode == 0, done.stderr
