@@ -13,8 +13,8 @@ from typing import NamedTuple
 from llama_cpp import Llama
 
 from batchmill import Request
-from batchmill.formats.batch_input import InputFile
-from batchmill.store.spool import Spool
+from batchmill.inputs.input_file import InputFile
+from batchmill.store.submit.spool import Spool
 from batchmill_worker.executor.machine import usable_cores
 from benchmarks.fleet import running_fleet
 from tests.support.stores import query

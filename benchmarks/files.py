@@ -10,8 +10,8 @@ import time
 from contextlib import closing
 from pathlib import Path
 
-from batchmill.store import claims, leases, outcomes
-from batchmill.store.database import Database
+from batchmill.store.db.database import Database
+from batchmill.store.queue import claims, leases, outcomes
 from benchmarks.fleet import Fleet, running_fleet
 from benchmarks.workloads import PLACES, problem
 from tests.support import stores

@@ -10,8 +10,8 @@ from contextlib import closing
 
 from sqlalchemy import select
 
-from batchmill.store.database import Database
-from batchmill.store.tables import choices
+from batchmill.store.db.database import Database
+from batchmill.store.db.tables import choices
 from batchmill_worker.executor.repetition import RepetitionGuard
 
 

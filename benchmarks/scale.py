@@ -15,8 +15,9 @@ import psycopg
 import redis
 
 from batchmill.attempt import Checkpoint, Reply
-from batchmill.store import claims, leases, outcomes, progress
-from batchmill.store.database import Database
+from batchmill.store.db.database import Database
+from batchmill.store.queue import claims, leases, outcomes
+from batchmill.store.read import progress
 from benchmarks.fleet import Fleet, running_fleet
 from benchmarks.workloads import problem
 from tests.support import stores

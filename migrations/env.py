@@ -1,8 +1,8 @@
-"""Runs on the connection that `batchmill.store.schema` passes in, inside its transaction."""
+"""Runs on the connection that `batchmill.store.db.schema` passes in, inside its transaction."""
 
 from alembic import context
 
-from batchmill.store.tables import VERSION_TABLE, metadata
+from batchmill.store.db.tables import VERSION_TABLE, metadata
 
 context.configure(
     connection=context.config.attributes["connection"],

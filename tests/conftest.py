@@ -5,7 +5,7 @@ import redis
 from hypothesis import HealthCheck, settings
 
 from batchmill import Client
-from batchmill.store.database import Database
+from batchmill.store.db.database import Database
 from batchmill_worker.executor import llama
 from tests.support.commands import Shell
 from tests.support.servers import PostgresServer, RedisServer

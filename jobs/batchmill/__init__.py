@@ -18,18 +18,18 @@ from batchmill.errors import (
 )
 
 if TYPE_CHECKING:
-    from batchmill.async_client import AsyncBatch, AsyncClient, AsyncJob
-    from batchmill.client import Client
-    from batchmill.handles import Batch, Job
+    from batchmill.client.asynchronous import AsyncBatch, AsyncClient, AsyncJob
+    from batchmill.client.blocking import Client
+    from batchmill.client.handles import Batch, Job
     from batchmill.request import Message, Request
     from batchmill.result import BatchStatus, Choice, Failure, Result, Usage
 else:
     # Loaded on first use: `batchmill --help` and the executor need neither SQLAlchemy nor Celery.
     def __getattr__(name: str) -> object:
         if name in ("AsyncBatch", "AsyncClient", "AsyncJob"):
-            return getattr(import_module("batchmill.async_client"), name)
+            return getattr(import_module("batchmill.client.asynchronous"), name)
         if name in ("Batch", "Client", "Job"):
-            return getattr(import_module("batchmill.client"), name)
+            return getattr(import_module("batchmill.client.blocking"), name)
         if name in ("Message", "Request"):
             return getattr(import_module("batchmill.request"), name)
         if name in ("BatchStatus", "Choice", "Failure", "Result", "Usage"):

@@ -10,9 +10,9 @@ from urllib.request import ProxyHandler, build_opener
 
 from prometheus_client.parser import text_string_to_metric_families
 
-from batchmill.dispatch import TICKET_TASK, Broker, queue_name
-from batchmill.store import claims
-from batchmill.store.database import Database
+from batchmill.broker import TICKET_TASK, Broker, queue_name
+from batchmill.store.db.database import Database
+from batchmill.store.queue import claims
 from tests.support import stores
 from tests.support.commands import parse_jsonl, wait_until, write_jsonl
 from tests.support.servers import free_port

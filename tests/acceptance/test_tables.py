@@ -7,8 +7,8 @@ from contextlib import closing
 
 import pyarrow.parquet as pq
 
-from batchmill.store import claims, leases, outcomes
-from batchmill.store.database import Database
+from batchmill.store.db.database import Database
+from batchmill.store.queue import claims, leases, outcomes
 from tests.support.commands import PROGRAM, parse_jsonl, wait_until
 from tests.support.stores import query, success, worker
 from tests.support.tiny_models import write_scripted_model

@@ -7,7 +7,7 @@ import pytest
 import redis
 
 from batchmill import JobFailedError
-from batchmill.dispatch import TICKET_TASK, Broker, queue_name
+from batchmill.broker import TICKET_TASK, Broker, queue_name
 from tests.support.commands import parse_jsonl, wait_until, write_jsonl
 from tests.support.tiny_models import write_scripted_model
 

@@ -18,10 +18,10 @@ from batchmill import (
     JobFailedError,
     NotFoundError,
     Request,
-    dispatch,
 )
+from batchmill import broker as dispatch
 from batchmill.attempt import Outcome
-from batchmill.store import claims, leases, outcomes
+from batchmill.store.queue import claims, leases, outcomes
 from tests.support.servers import free_port
 from tests.support.stores import query, success, worker
 

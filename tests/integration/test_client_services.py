@@ -12,7 +12,7 @@ from sqlalchemy import Engine, event
 
 import batchmill
 from batchmill import AsyncClient, Client, DatabaseError, InputError, JobFailedError, NotFoundError
-from batchmill.store import claims, outcomes
+from batchmill.store.queue import claims, outcomes
 from tests.support.servers import free_port
 from tests.support.stores import checkpoint, query, success, worker
 

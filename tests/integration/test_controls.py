@@ -6,7 +6,8 @@ import pytest
 
 from batchmill import Client, Failure, InputError, NotFoundError, Usage
 from batchmill.attempt import Outcome
-from batchmill.store import claims, controls, leases, outcomes, progress, removal
+from batchmill.store.queue import claims, controls, leases, outcomes, removal
+from batchmill.store.read import progress
 from tests.support.stores import checkpoint, query, saved_tokens, success, worker
 
 

@@ -18,10 +18,12 @@ from pydantic import BaseModel
 
 from batchmill import Failure, layout
 from batchmill.attempt import Outcome, Reply
-from batchmill.formats.batch_input import InputFile
-from batchmill.formats.export import Export
-from batchmill.store import claims, outcomes, records, results, submissions
-from batchmill.store.spool import Spool
+from batchmill.exports.export import Export
+from batchmill.inputs.input_file import InputFile
+from batchmill.store.queue import claims, outcomes
+from batchmill.store.read import records, results
+from batchmill.store.submit import submissions
+from batchmill.store.submit.spool import Spool
 from tests.support.stores import query, success, worker
 
 QUERIES = Path(__file__).parents[2] / "docs" / "queries.md"

@@ -9,9 +9,9 @@ from pydantic import BaseModel
 
 from batchmill import InputError
 from batchmill.attempt import choice_seed
-from batchmill.formats.batch_output import output_line
-from batchmill.store import claims, outcomes
-from batchmill.store.results import in_input_order
+from batchmill.exports.openai_output import output_line
+from batchmill.store.queue import claims, outcomes
+from batchmill.store.read.results import in_input_order
 from tests.support.executors import Executor
 from tests.support.stores import query, worker
 from tests.support.tiny_models import THINKING, Vocab, write_scripted_model

@@ -7,8 +7,9 @@ from contextlib import closing
 import pytest
 
 from batchmill import DatabaseError, JobFailedError, JobRestartedError
-from batchmill.store import claims, leases, outcomes, progress, results
-from batchmill.store.database import Database
+from batchmill.store.db.database import Database
+from batchmill.store.queue import claims, leases, outcomes
+from batchmill.store.read import progress, results
 from batchmill_worker import liveness
 from tests.support.commands import wait_until
 from tests.support.stores import add_batch, checkpoint, query, saved_tokens, success, worker
@@ -126,7 +127,7 @@ def test_a_stalled_producer_blocks_no_submit_and_loses_its_session(postgres_url,
             with stalled.write() as connection:
                 connection.exec_driver_sql("SELECT * FROM batchmill.batches FOR UPDATE")
                 add_batch(other, ["y"])
-                monkeypatch.setattr("batchmill.store.database._STALL", "1ms")
+                monkeypatch.setattr("batchmill.store.db.database._STALL", "1ms")
                 leases.revoke(other)
                 connection.exec_driver_sql("SELECT pg_sleep(5)")
 

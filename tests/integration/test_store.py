@@ -10,8 +10,10 @@ import pytest
 
 from batchmill import DatabaseError, Failure, InputError, NotFoundError, Request, Usage
 from batchmill.attempt import Outcome
-from batchmill.store import claims, leases, outcomes, progress, removal, results, spool, submissions
-from batchmill.store.database import Database
+from batchmill.store.db.database import Database
+from batchmill.store.queue import claims, leases, outcomes, removal
+from batchmill.store.read import progress, results
+from batchmill.store.submit import spool, submissions
 from tests.support.commands import wait_until
 from tests.support.stores import add_batch, query, success, worker
 

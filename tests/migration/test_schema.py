@@ -11,8 +11,9 @@ from alembic.script import ScriptDirectory
 from sqlalchemy import create_engine
 
 from batchmill import Batch, DatabaseError
-from batchmill.store import claims, leases, outcomes, schema, tables
-from batchmill.store.database import Database
+from batchmill.store.db import schema, tables
+from batchmill.store.db.database import Database
+from batchmill.store.queue import claims, leases, outcomes
 from tests.support.stores import add_batch, query, success, worker
 
 
@@ -99,7 +100,7 @@ def test_a_database_newer_than_the_code_is_refused(database_url, action):
 def test_processes_that_create_the_schema_at_once_take_turns(fixture, request):
     url = request.getfixturevalue(fixture)
     program = (
-        "import sys, alembic.command; from batchmill.store.database import Database; "
+        "import sys, alembic.command; from batchmill.store.db.database import Database; "
         "print(flush=True); input(); Database(sys.argv[1]).upgrade()"
     )
     pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE}

@@ -16,7 +16,8 @@ PROBE = Path(__file__).with_name("probe")
 KILLED_PRODUCER = """
 import os, time
 from batchmill import Client
-from batchmill.store import spool, submissions
+from batchmill.store.submit import spool
+from batchmill.store.submit import submissions
 submissions.STAGING_SECONDS = 3
 def chunks(self, whole=spool.Spool.chunks):
     yield next(whole(self))

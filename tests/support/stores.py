@@ -7,10 +7,10 @@ from sqlalchemy import text
 
 from batchmill.attempt import Checkpoint, Outcome, Reply
 from batchmill.request import parse_each
-from batchmill.store import submissions
-from batchmill.store.database import Database
-from batchmill.store.leases import Worker
-from batchmill.store.spool import Spool
+from batchmill.store.db.database import Database
+from batchmill.store.queue.leases import Worker
+from batchmill.store.submit import submissions
+from batchmill.store.submit.spool import Spool
 
 
 def query(url, sql, **parameters):

@@ -3,10 +3,10 @@ import json
 import pytest
 
 from batchmill import InputError
-from batchmill.formats import source
-from batchmill.formats.batch_input import InputFile
-from batchmill.formats.batch_output import json_line
-from batchmill.store.spool import Spool
+from batchmill.exports.openai_output import json_line
+from batchmill.inputs import source
+from batchmill.inputs.input_file import InputFile
+from batchmill.store.submit.spool import Spool
 
 CHAT = {
     "custom_id": "a",

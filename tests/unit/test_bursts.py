@@ -2,8 +2,8 @@ from itertools import count, islice
 
 import pytest
 
-from batchmill.formats import bursts
-from batchmill.formats.bursts import in_bursts
+from batchmill.inputs import bursts
+from batchmill.inputs.bursts import in_bursts
 
 
 @pytest.fixture(autouse=True)

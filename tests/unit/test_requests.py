@@ -9,8 +9,8 @@ from openai.types.chat import completion_create_params as chat_params
 
 from batchmill import InputError, Message, Request
 from batchmill.request import MAX_REQUEST_BYTES, budget_of, foreign, parse_request, structure_of
-from batchmill.store.sort_key import sort_key
-from batchmill.store.spool import JobRow
+from batchmill.store.queue.sort_key import sort_key
+from batchmill.store.submit.spool import JobRow
 
 
 def nested(depth):

@@ -13,8 +13,8 @@ import pyarrow.parquet as pq
 import pytest
 
 from batchmill import InputError
-from batchmill.formats.batch_input import InputFile
-from batchmill.store.spool import Spool
+from batchmill.inputs.input_file import InputFile
+from batchmill.store.submit.spool import Spool
 
 ROWS = [
     {"id": "007", "prompt": 'Say "café", twice', "note": "a\nb"},

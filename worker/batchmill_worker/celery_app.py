@@ -13,7 +13,7 @@ from typing import Any, Self
 from celery import Celery
 from celery.worker import WorkController, state
 
-from batchmill.dispatch import TICKET_TASK, Broker, queue_name
+from batchmill.broker import TICKET_TASK, Broker, queue_name
 from batchmill.errors import BrokerError, DatabaseUnavailableError
 from batchmill.settings import load_settings
 from batchmill_worker.feed import Feed

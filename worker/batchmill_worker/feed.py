@@ -9,9 +9,9 @@ from typing import Self
 
 from batchmill.attempt import AttemptKey
 from batchmill.errors import DatabaseUnavailableError
-from batchmill.store import claims, controls, leases, removal
-from batchmill.store.changes import Ended
-from batchmill.store.database import Database
+from batchmill.store.db.database import Database
+from batchmill.store.queue import claims, controls, leases, removal
+from batchmill.store.queue.changes import Ended
 from batchmill_worker import liveness
 from batchmill_worker.activity import Activity
 from batchmill_worker.holdings import Claim, Holdings

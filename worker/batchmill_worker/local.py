@@ -7,7 +7,7 @@ from functools import partial
 
 from batchmill.errors import DatabaseUnavailableError
 from batchmill.result import BatchStatus
-from batchmill.store import progress
+from batchmill.store.read import progress
 from batchmill_worker.feed import Feed
 
 # Each look takes a core from a step on a CPU.

@@ -4,9 +4,9 @@ from collections.abc import Callable
 from queue import SimpleQueue
 
 from batchmill.errors import DatabaseUnavailableError
-from batchmill.store import outcomes
-from batchmill.store.changes import Ended
-from batchmill.store.database import Database
+from batchmill.store.db.database import Database
+from batchmill.store.queue import outcomes
+from batchmill.store.queue.changes import Ended
 from batchmill_worker.activity import Activity
 from batchmill_worker.executor.protocol import Report
 from batchmill_worker.holdings import Holdings

@@ -5,12 +5,12 @@ import time
 from contextlib import closing, suppress
 from dataclasses import dataclass
 
-from batchmill.dispatch import Broker
+from batchmill.broker import Broker
 from batchmill.errors import BrokerError, DatabaseUnavailableError
 from batchmill.settings import Settings
-from batchmill.store import claims
-from batchmill.store.changes import Ended
-from batchmill.store.database import Database
+from batchmill.store.db.database import Database
+from batchmill.store.queue import claims
+from batchmill.store.queue.changes import Ended
 from batchmill_worker.celery_app import TicketDesk
 from batchmill_worker.feed import Feed
 from batchmill_worker.metrics import serve_metrics

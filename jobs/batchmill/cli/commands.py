@@ -20,8 +20,8 @@ from batchmill.errors import BatchmillError, InputError, RefusedFileError
 from batchmill.names import check_name, default_alias
 
 if TYPE_CHECKING:
-    from batchmill.formats.batch_input import InputFile
-    from batchmill.store.database import Database
+    from batchmill.inputs.input_file import InputFile
+    from batchmill.store.db.database import Database
 
 _REFUSED, _INTERRUPTED = 2, 130
 
@@ -91,7 +91,7 @@ def run(
     _require_worker_extra("run")
     from batchmill.cli.count import preview
     from batchmill.cli.run import run_file
-    from batchmill.formats.export import Export
+    from batchmill.exports.export import Export
     from batchmill.settings import load_settings
     from batchmill_worker.executor.protocol import Options
     from batchmill_worker.startup import plan_posts
@@ -135,9 +135,9 @@ def submit(
 ) -> None:
     """Store a file as a batch for the workers, and print its id."""
     from batchmill.cli.count import preview
-    from batchmill.client import Client
-    from batchmill.store.spool import Spool
-    from batchmill.store.submissions import Terms
+    from batchmill.client.blocking import Client
+    from batchmill.store.submit.spool import Spool
+    from batchmill.store.submit.submissions import Terms
 
     terms = Terms(priority, deadline)
     source = _input_file(file, None if model is None else _alias(model), defaults, reading, schema)
@@ -220,7 +220,7 @@ def extend(
         return
     _require_worker_extra("extend --model")
     from batchmill.cli.run import extend_here
-    from batchmill.formats.export import Export
+    from batchmill.exports.export import Export
     from batchmill.settings import load_settings
     from batchmill_worker.executor.protocol import Options
     from batchmill_worker.startup import plan_posts
@@ -256,7 +256,7 @@ def upgrade(given: Values) -> None:
 @contextmanager
 def _database(given: Values) -> Iterator["Database"]:
     from batchmill.settings import load_settings
-    from batchmill.store.database import Database
+    from batchmill.store.db.database import Database
 
     with closing(Database(load_settings(**given).database_url)) as database:
         yield database
@@ -265,7 +265,7 @@ def _database(given: Values) -> Iterator["Database"]:
 def _input_file(
     path: Path, model: str | None, defaults: Values, reading: Values, schema: object = None
 ) -> "InputFile":
-    from batchmill.formats.batch_input import InputFile
+    from batchmill.inputs.input_file import InputFile
     from batchmill.request import check_defaults
 
     return InputFile(path, model, check_defaults(defaults | {"response_format": schema}), **reading)

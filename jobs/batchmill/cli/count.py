@@ -8,10 +8,10 @@ from typing import TYPE_CHECKING
 import click
 
 from batchmill.cli.terminal import counted, printable, say
-from batchmill.formats.batch_input import InputFile
-from batchmill.formats.batch_output import json_line
+from batchmill.exports.openai_output import json_line
+from batchmill.inputs.input_file import InputFile
 from batchmill.request import Request, budget_of
-from batchmill.store.spool import Spool
+from batchmill.store.submit.spool import Spool
 
 if TYPE_CHECKING:
     from batchmill_worker.executor.prompt import PromptBuilder

@@ -11,7 +11,7 @@ from batchmill.cli.options import Values
 from batchmill.cli.terminal import counted, say
 
 if TYPE_CHECKING:
-    from batchmill.handles import Batch, Job
+    from batchmill.client.handles import Batch, Job
 
 target = click.argument("target", metavar="BATCH|JOB")
 
@@ -40,7 +40,7 @@ def extend(target: str, max_tokens: int | None, given: Values) -> None:
 
 
 def _say_queued(handle: "Batch | Job", count: int) -> None:
-    from batchmill.store.controls import lanes_of
+    from batchmill.store.queue.controls import lanes_of
 
     is_local = count and any(lane.private for lane in lanes_of(handle._database, handle.id))
     advice = "; give the same `batchmill run` command again to do them" if is_local else ""
@@ -59,8 +59,8 @@ def delete(target: str, given: Values) -> None:
 
 @contextmanager
 def open_handle(target: str, given: Values) -> Iterator["Batch | Job"]:
-    from batchmill.client import Client
-    from batchmill.store.ids import is_job_id
+    from batchmill.client.blocking import Client
+    from batchmill.store.db.ids import is_job_id
 
     with Client(**given) as client:
         yield client.job(target) if is_job_id(target) else client.batch(target)

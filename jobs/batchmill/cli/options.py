@@ -10,7 +10,7 @@ from typing import Any
 
 import click
 
-from batchmill.formats import kinds
+from batchmill import file_formats as kinds
 
 Command = Callable[..., Any]
 Values = dict[str, Any]

@@ -21,8 +21,9 @@ def status(batch: str | None, as_json: bool, watch: bool, given: Values) -> None
     from batchmill.cli import watching
     from batchmill.cli.status import show_batch, show_overview
     from batchmill.cli.summary import say_summary
-    from batchmill.client import Client
-    from batchmill.store import controls, progress
+    from batchmill.client.blocking import Client
+    from batchmill.store.queue import controls
+    from batchmill.store.read import progress
 
     with Client(**given) as client:
         database = client._database
@@ -51,8 +52,8 @@ def results(
 ) -> None:
     """Export a batch's results so far, in input order."""
     from batchmill.cli import watching
-    from batchmill.client import Client
-    from batchmill.formats.export import Export
+    from batchmill.client.blocking import Client
+    from batchmill.exports.export import Export
 
     with Client(**given) as client:
         export = Export(output, output_format, keep=[Path(client._database.location)])
@@ -73,7 +74,7 @@ def wait(target: str, given: Values) -> None:
     """Wait until a batch or job has ended. Exits 1 unless all succeeded."""
     from batchmill.cli.summary import say_summary
     from batchmill.cli.watching import watch_batch
-    from batchmill.handles import Job
+    from batchmill.client.handles import Job
 
     with open_handle(target, given) as handle:
         if isinstance(handle, Job):

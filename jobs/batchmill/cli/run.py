@@ -10,12 +10,14 @@ from batchmill.cli.meter import Meter
 from batchmill.cli.summary import say_summary
 from batchmill.cli.terminal import counted, say
 from batchmill.errors import InputError
-from batchmill.formats.batch_input import InputFile
-from batchmill.formats.export import Export
-from batchmill.store import controls, progress, results, submissions
-from batchmill.store.database import Database
-from batchmill.store.spool import Spool
-from batchmill.store.submissions import Terms
+from batchmill.exports.export import Export
+from batchmill.inputs.input_file import InputFile
+from batchmill.store.db.database import Database
+from batchmill.store.queue import controls
+from batchmill.store.read import progress, results
+from batchmill.store.submit import submissions
+from batchmill.store.submit.spool import Spool
+from batchmill.store.submit.submissions import Terms
 from batchmill_worker.executor.protocol import Options
 from batchmill_worker.feed import Feed
 from batchmill_worker.local import work_until_done

@@ -6,9 +6,9 @@ from typing import get_args
 import click
 
 from batchmill.cli.terminal import printable
-from batchmill.formats.batch_output import json_line
+from batchmill.exports.openai_output import json_line
 from batchmill.result import BatchStatus, Status
-from batchmill.store.progress import Overview
+from batchmill.store.read.progress import Overview
 
 _WORKER_HEADINGS = ("WORKER", "HOST", "DEVICE", "MODEL", "JOBS", "TOKENS/S", "KV", "SEEN")
 

@@ -10,10 +10,11 @@ import click
 from batchmill.cli.status import describe
 from batchmill.cli.terminal import counted, say
 from batchmill.result import BatchStatus
-from batchmill.store import controls, results, statistics
-from batchmill.store.database import Database
-from batchmill.store.statistics import Statistics
-from batchmill.store.tables import INVALID_INPUT
+from batchmill.store.db.database import Database
+from batchmill.store.db.tables import INVALID_INPUT
+from batchmill.store.queue import controls
+from batchmill.store.read import results, statistics
+from batchmill.store.read.statistics import Statistics
 
 Lines = Iterator[tuple[str, str]]
 

@@ -9,12 +9,13 @@ import click
 
 from batchmill.cli.meter import LINE_SECONDS, Meter, Pace, ended
 from batchmill.cli.status import show_batch, show_overview
+from batchmill.client.handles import Batch
 from batchmill.errors import DatabaseUnavailableError
-from batchmill.formats.export import Export
-from batchmill.handles import Batch
+from batchmill.exports.export import Export
 from batchmill.result import BatchStatus
-from batchmill.store import controls, progress, results
-from batchmill.store.database import Database
+from batchmill.store.db.database import Database
+from batchmill.store.queue import controls
+from batchmill.store.read import progress, results
 
 _REDRAW_SECONDS = 1
 # A file that is followed is written anew after this many times what the last write took.

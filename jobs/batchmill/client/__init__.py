@@ -1,0 +1,1 @@
+"""The Python interface for producers, which the command line calls too."""

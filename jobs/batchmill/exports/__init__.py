@@ -1,0 +1,1 @@
+"""Write results as a file or a table."""

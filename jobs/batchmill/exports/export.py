@@ -1,0 +1,136 @@
+"""Write a stream of results to a file that is replaced whole, or to standard output."""
+
+import codecs
+import gzip
+import os
+import secrets
+import shutil
+import sys
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager, nullcontext, suppress
+from pathlib import Path
+from typing import IO, cast
+
+from batchmill import file_formats as kinds
+from batchmill.errors import InputError
+from batchmill.exports.csv_output import csv_line
+from batchmill.exports.flat import FlatTable
+from batchmill.exports.openai_output import json_line, output_line
+from batchmill.layout import Layout
+from batchmill.store.db.database import Database
+from batchmill.store.read import results
+from batchmill.store.read.records import Records
+
+_STDOUT = Path("-")
+
+
+class Export:
+    """Checked when it is made, so that a bad path is refused before days of work."""
+
+    def __init__(self, path: Path | None, file_format: str | None, keep: Iterable[Path]) -> None:
+        """`path` is `None` or `-` for standard output. It may not be one of the files to `keep`."""
+        self.path = None if path == _STDOUT else path
+        self.format = file_format or (kinds.of_output(self.path) if self.path else "jsonl")
+        self.written = 0
+        """The number of jobs in the last export."""
+        if self.path:
+            with self._reporting():
+                _check(self.path, keep)
+        elif self.format == "parquet" and sys.stdout.isatty():
+            raise InputError("Parquet is not for a terminal; name a file with -o")
+
+    @property
+    def is_flat(self) -> bool:
+        return self.format != "jsonl"
+
+    def spare_input_of(self, database: Database, batch_id: str) -> None:
+        if self.path and (source := results.layout_of(database, batch_id).source):
+            with self._reporting():
+                _check(self.path, [Path(os.fsdecode(source))])
+
+    def write_batch(self, database: Database, batch_id: str) -> None:
+        """Its results so far, in input order."""
+        jobs = results.in_input_order(database, batch_id, with_rows=self.is_flat)
+        self.write(results.layout_of(database, batch_id), jobs)
+
+    def write(self, layout: Layout, jobs: Iterable[Records], *, live: bool = False) -> None:
+        """With `live`, each line is passed on at once."""
+        table = FlatTable(layout)
+        with self._open() as file:
+            if self.format == "parquet":
+                from batchmill.exports.arrow_output import write_parquet
+
+                write_parquet(file, table, table.rows(self._counting(jobs)))
+            else:
+                for line in self._lines(table, self._counting(jobs)):
+                    file.write(line)
+                    if live:
+                        file.flush()
+            file.flush()
+
+    def _counting(self, jobs: Iterable[Records]) -> Iterator[Records]:
+        self.written = 0
+        for job in jobs:
+            self.written += 1
+            yield job
+
+    def _lines(self, table: FlatTable, jobs: Iterable[Records]) -> Iterator[bytes]:
+        names = [column.name for column in table.columns]
+        if not self.is_flat:
+            yield from map(output_line, jobs)
+        elif self.format == "flat-jsonl":
+            yield from (json_line(dict(zip(names, r, strict=True))) for r in table.rows(jobs))
+        else:
+            delimiter, shown = "\t" if self.format == "tsv" else ",", self.path is None
+            # Without a BOM, Excel takes a file for one in the local code page.
+            bom = b"" if shown else codecs.BOM_UTF8
+            yield bom + csv_line(names, delimiter, for_terminal=shown)
+            yield from (csv_line(r, delimiter, for_terminal=shown) for r in table.rows(jobs))
+
+    @contextmanager
+    def _open(self) -> Iterator[IO[bytes]]:
+        if self.path is None:
+            yield sys.stdout.buffer
+            return
+        target = self.path.resolve()
+        draft = _draft_of(target)
+        with self._reporting():
+            try:
+                with draft.open("xb") as file:
+                    if target.exists():
+                        shutil.copymode(target, draft)
+                    is_packed = kinds.is_gzip(self.path)
+                    with (
+                        gzip.GzipFile("", "wb", 4, file) if is_packed else nullcontext(file) as out
+                    ):
+                        yield cast(IO[bytes], out)
+                    file.flush()
+                    os.fsync(file.fileno())
+                draft.replace(target)
+            finally:
+                draft.unlink(missing_ok=True)
+
+    @contextmanager
+    def _reporting(self) -> Iterator[None]:
+        try:
+            yield
+        except OSError as error:
+            raise InputError(f"{self.path}: cannot be written: {error.strerror or error}") from None
+
+
+def _check(path: Path, keep: Iterable[Path]) -> None:
+    if path.exists() and not path.is_file():
+        raise InputError(f"{path}: is not a regular file; without -o, results go to stdout")
+    if path.exists() and not os.access(path, os.W_OK):
+        raise InputError(f"{path}: is read-only")
+    for other in keep:
+        with suppress(OSError):
+            if path.resolve() == other.resolve() or path.samefile(other):
+                raise InputError(f"{path}: is the input or the database; choose another output")
+    draft = _draft_of(path.resolve())
+    draft.touch()
+    draft.unlink()
+
+
+def _draft_of(target: Path) -> Path:
+    return target.with_name(f".batchmill-{secrets.token_hex(4)}.part")

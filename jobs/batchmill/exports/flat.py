@@ -1,0 +1,98 @@
+"""Results as flat rows: the input's columns, then the reply's. One row for each choice."""
+
+from collections.abc import Iterable, Iterator
+from typing import Any, NamedTuple
+
+from pydantic_core import from_json
+
+from batchmill.layout import Layout
+from batchmill.store.db.replies import exact_texts
+from batchmill.store.read.records import Record, Records
+
+_UNKNOWN_COLUMNS = {"custom_id": "string", "prompt": "string", "metadata": "string"}
+_AFTER_PROPERTIES = {
+    "finish_reason": "string",
+    "prompt_tokens": "integer",
+    "cached_tokens": "integer",
+    "completion_tokens": "integer",
+    "reasoning_tokens": "integer",
+    "reasoning": "string",
+    "stop_cause": "string",
+    "choice_index": "integer",
+    "status": "string",
+    "error": "string",
+    "job_id": "string",
+}
+
+
+class Column(NamedTuple):
+    name: str
+    kind: str
+
+
+class FlatTable:
+    def __init__(self, layout: Layout) -> None:
+        self.layout = layout
+        self._inputs = _UNKNOWN_COLUMNS if layout.columns is None else layout.columns
+        # Spreadsheets and databases take names that differ in letter case for one.
+        self._taken = {name.casefold() for name in self._inputs}
+        ours = {"text": "string", **_AFTER_PROPERTIES}
+        ours |= {"logprobs": "json"} if layout.has_logprobs else {}
+        text, *rest = self._named(ours, "reply_")
+        properties = self._named(layout.properties, "parsed_")
+        self.columns = [*map(Column._make, self._inputs.items()), text, *properties, *rest]
+
+    def rows(self, jobs: Iterable[Records]) -> Iterator[list[Any]]:
+        for records in jobs:
+            cells = records[0].input_row()
+            if self.layout.columns is None:
+                inputs = [records[0].custom_id, cells.get("prompt"), cells]
+            else:
+                inputs = list(map(cells.get, self._inputs))
+            for record in records:
+                yield inputs + self._reply(record)
+
+    def _named(self, kinds: dict[str, str], prefix: str) -> list[Column]:
+        columns = []
+        for name, kind in kinds.items():
+            while name.casefold() in self._taken:
+                name = prefix + name
+            self._taken.add(name.casefold())
+            columns.append(Column(name, kind))
+        return columns
+
+    def _reply(self, r: Record) -> list[Any]:
+        text, reasoning = exact_texts(r)
+        row = [
+            *(text, r.finish_reason, r.prompt_tokens or 0, r.cached_tokens or 0),
+            *(r.completion_tokens or 0, r.reasoning_tokens or 0, reasoning, r.stop_cause),
+            *(r.choice_index or 0, r.status, r.error, r.id),
+        ]
+        if properties := self.layout.properties:
+            parsed = _parsed(text) if text and r.schema_key and r.finish_reason == "stop" else {}
+            row[1:1] = [_fitted(parsed.get(name), kind) for name, kind in properties.items()]
+        if self.layout.has_logprobs:
+            row.append(r.logprobs and from_json(r.logprobs))
+        return row
+
+
+def _parsed(text: str) -> dict[str, Any]:
+    try:
+        parsed = from_json(text)
+    except ValueError:  # too deep, or half a surrogate pair
+        return {}
+    return parsed if isinstance(parsed, dict) else {}
+
+
+def _fitted(value: Any, kind: str) -> Any:
+    """`None` for a value that its column cannot hold, as a number past 64 bits. The text has it."""
+    if kind.endswith("[]"):
+        return [_fitted(item, kind[:-2]) for item in value] if isinstance(value, list) else None
+    if kind == "integer":
+        is_whole = type(value) is int or (type(value) is float and value.is_integer())
+        return int(value) if is_whole and -(2**63) <= value < 2**63 else None
+    if kind == "number":
+        return value if type(value) in (int, float) and abs(value) < 1e308 else None
+    if kind == "boolean":
+        return value if type(value) is bool else None
+    return None if kind == "null" else value

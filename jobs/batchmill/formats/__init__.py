@@ -1,1 +1,0 @@
-"""The files that batchmill reads and writes."""

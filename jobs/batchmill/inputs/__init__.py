@@ -1,0 +1,1 @@
+"""Make requests of a user's file."""

@@ -1,0 +1,128 @@
+"""Which of a row's columns is the prompt, which the id, which a request field, and which data."""
+
+from collections.abc import Collection, Sequence
+from dataclasses import dataclass
+from difflib import SequenceMatcher, get_close_matches
+from functools import lru_cache
+from typing import NamedTuple
+
+from batchmill.errors import InputError
+from batchmill.inputs.columns import find_column, listed, plain_name
+from batchmill.inputs.row_template import RowTemplate
+from batchmill.request import Request, foreign
+
+_SOURCES, _IDS = ("prompt", "messages"), ("custom_id", "id")
+_FIELDS = Request.model_fields.keys() - {*_SOURCES, *_IDS}
+# Everyday words are a letter away from the short ones, as `speed` is from `seed`.
+_EASILY_MISSPELT = [
+    name.replace("_", "") for name in _FIELDS - {"n", "seed", "stop", "echo", "model", "metadata"}
+]
+_UNSUPPORTED = {name for name, values in foreign.IDLE.items() if values is not None}
+_UNSUPPORTED |= foreign.SYNONYMS.keys() - {"input"}
+
+
+class Roles(NamedTuple):
+    sources: list[str]
+    """The columns that may hold the prompt. A row fills one."""
+    id: str | None
+    fields: dict[str, str]
+    """The request field that each of these columns sets."""
+    data: list[str]
+    bound: dict[str, str]
+    """The column for each name in the templates."""
+
+    @property
+    def lookalikes(self) -> list[str]:
+        """The data that a user might expect to act as request fields."""
+        return [c for c in self.data if plain_name(c) in _FIELDS - {"model", "metadata"}]
+
+
+@dataclass(frozen=True, slots=True)
+class Casting:
+    """What the user has said about the columns."""
+
+    is_table: bool
+    """Whether all rows have the same columns. Otherwise they are JSON objects."""
+    template: RowTemplate | None = None
+    system: RowTemplate | None = None
+    prompt_column: str | None = None
+    id_column: str | None = None
+    """Empty for none."""
+    field_columns: Collection[str] = ()
+    dropped: Collection[str] = ()
+
+    def __post_init__(self) -> None:
+        if self.template and self.prompt_column:
+            raise InputError("--template and --prompt-column both give the prompt; keep one")
+        if self.template and not self.template.names:
+            raise InputError(
+                "--template names no column, as {{ text }} would, so every prompt would be the "
+                'same; for one in a file, write --template "$(cat FILE)"'
+            )
+        for name in self.field_columns:
+            if plain_name(name) not in _FIELDS:
+                raise InputError(f"--field-column: `{name:.60}` is not a request field")
+
+    @property
+    def rows_are_requests(self) -> bool:
+        return not (self.is_table or self.template or self.prompt_column)
+
+    def roles(self, all_columns: Sequence[str]) -> Roles:
+        columns = [column for column in all_columns if column not in self.dropped]
+        bound: dict[str, str] = {}
+        for template in filter(None, (self.template, self.system)):
+            bound |= template.bind(all_columns, need_all=self.is_table)
+        sources, id_column = self._sources(columns), self._id(columns)
+        rest = [column for column in columns if column not in sources and column != id_column]
+        fields = self._fields(rest)
+        data = [column for column in rest if column not in fields]
+        return Roles(sources, id_column, fields, data, bound)
+
+    def _sources(self, columns: Sequence[str]) -> list[str]:
+        if self.template:
+            return []
+        if self.prompt_column:
+            return [_needed("--prompt-column", self.prompt_column, columns)]
+        if found := _usual(_SOURCES, columns):
+            return found
+        raise InputError(
+            f"has no `prompt` or `messages` column, only {listed(columns)}; "
+            "give --prompt-column or --template"
+        )
+
+    def _id(self, columns: Sequence[str]) -> str | None:
+        if self.id_column is None:
+            return next(iter(_usual(_IDS, columns)), None)
+        return _needed("--id-column", self.id_column, columns) if self.id_column else None
+
+    def _fields(self, columns: Sequence[str]) -> dict[str, str]:
+        fields = {c: c for c in columns if self.rows_are_requests and _is_meant_as_field(c)}
+        for name in self.field_columns:
+            if self.is_table or find_column(name, columns):
+                fields[_needed("--field-column", name, columns)] = plain_name(name)
+        return fields
+
+
+def _usual(names: Sequence[str], columns: Sequence[str]) -> list[str]:
+    return list(filter(None, (find_column(name, columns, exact_wins=False) for name in names)))
+
+
+def _needed(option: str, name: str, columns: Sequence[str]) -> str:
+    if (column := find_column(name, columns)) is None:
+        raise InputError(
+            f"{option}: there is no column `{name:.60}`; the columns are {listed(columns)}"
+        )
+    return column
+
+
+@lru_cache(maxsize=4096)
+def _is_meant_as_field(key: str) -> bool:
+    """One that is misspelt or unsupported is then refused, where as data it would go unnoticed."""
+    if key in _FIELDS or key in _UNSUPPORTED:
+        return True
+    letters = plain_name(key[:60]).replace("_", "")
+    return any(
+        sorted(letters) == sorted(near) or SequenceMatcher(None, letters, near).ratio() >= 0.9
+        for near in get_close_matches(letters, _EASILY_MISSPELT, cutoff=0.75)
+        if abs(len(near) - len(letters)) <= 2
+    )

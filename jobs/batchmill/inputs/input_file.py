@@ -1,0 +1,140 @@
+"""Read a file of any format into a spool of requests, or say what is wrong with it."""
+
+import logging
+from collections.abc import Generator, Mapping
+from contextlib import closing
+from itertools import count, islice
+from pathlib import Path
+from typing import Any, NamedTuple
+
+from batchmill import file_formats as kinds
+from batchmill.errors import InputError, RefusedFileError
+from batchmill.inputs.bursts import in_bursts
+from batchmill.inputs.column_mapping import Casting
+from batchmill.inputs.csv_rows import read_csv
+from batchmill.inputs.json_rows import read_json
+from batchmill.inputs.request_builder import Recipe
+from batchmill.inputs.row_template import RowTemplate
+from batchmill.inputs.source import (
+    STDIN,
+    FileError,
+    Row,
+    open_bytes,
+    open_text,
+    read_prompt_lines,
+)
+from batchmill.layout import Layout
+from batchmill.request import Request
+from batchmill.store.submit.spool import Spool
+
+logger = logging.getLogger(__name__)
+
+_FAULTS_SHOWN = 5
+
+
+class _Entry(NamedTuple):
+    row: Row
+    number: int
+    own_id: object
+    made: Request | str
+    """Its request, or else its fault."""
+
+
+class InputFile:
+    """The options are those of the command line, and are checked at once."""
+
+    def __init__(
+        self,
+        path: Path,
+        model: str | None = None,
+        defaults: Mapping[str, Any] | None = None,
+        *,
+        input_format: str | None = None,
+        encoding: str = "utf-8",
+        template: str | None = None,
+        system: str | None = None,
+        raw: bool = False,
+        limit: int | None = None,
+        skip_invalid: bool = False,
+        **columns: Any,
+    ) -> None:
+        self.model = model
+        self._path = path
+        self._name = "standard input" if path == STDIN else str(path)
+        self._format = input_format or kinds.of_input(path, self._name)
+        self._encoding = encoding
+        self._limit = limit
+        self._skip_invalid = skip_invalid
+        self._casting = Casting(
+            is_table=self._format not in ("json", "jsonl"),
+            template=None if template is None else RowTemplate("--template", template),
+            system=None if system is None else RowTemplate("--system", system),
+            **columns,
+        )
+        self._recipe = Recipe(self._casting, model, defaults or {}, raw=raw)
+
+    def read(self, spool: Spool) -> None:
+        faults: list[str] = []
+        spool.layout.source = None if self._path == STDIN else bytes(self._path.absolute())
+        try:
+            with closing(self._rows(spool.layout)) as rows:
+                wanted = in_bursts(islice(rows, self._limit))
+                for entry in in_bursts(map(self._entry, wanted, count(1))):
+                    if (fault := self._add(spool, entry)) is None:
+                        continue
+                    if len(faults) < _FAULTS_SHOWN:
+                        faults.append(f"{self._name}, {entry.row.place}: {fault}")
+                    elif not self._skip_invalid:
+                        raise RefusedFileError([*faults, "and more; --skip-invalid runs the rest"])
+        except FileError as error:
+            place = ", ".join(filter(None, [self._name, error.place]))
+            raise RefusedFileError([*faults, f"{place}: {error}"]) from None
+        if faults and not (self._skip_invalid and spool.counts):
+            raise RefusedFileError(faults)
+        if not spool.counts:
+            raise InputError(f"{self._name}: has no requests")
+        if blank := self._recipe.blank_rows:
+            logger.warning("the template's cells are all empty in %d of the rows", blank)
+        if faults:
+            logger.warning("\n".join([*faults, f"invalid, so failed: {spool.invalid:,} in all"]))
+
+    def _rows(self, layout: Layout) -> Generator[Row]:
+        if self._format == "parquet":
+            from batchmill.inputs.parquet_rows import read_parquet
+
+            with open_bytes(self._path) as binary:
+                yield from read_parquet(binary, self._casting.roles, layout)
+            return
+        with open_text(self._path, self._encoding) as file:
+            if self._format == "text":
+                yield from read_prompt_lines(file)
+            elif self._casting.is_table:
+                yield from read_csv(file, self._casting.roles)
+            else:
+                yield from read_json(file)
+
+    def _entry(self, row: Row, number: int) -> _Entry:
+        recipe, own_id = self._recipe, None
+        try:
+            own_id = recipe.own_id(row.cells) if row.cells or not row.fault else None
+            made = row.fault or recipe.request(row.cells, number if own_id is None else own_id)
+        except InputError as error:
+            made = row.fault or str(error)
+        return _Entry(row, number, own_id, made)
+
+    def _add(self, spool: Spool, entry: _Entry) -> str | None:
+        """Returns the row's fault, if it has one."""
+        row, number, own_id, made = entry
+        cells = None if self._recipe.is_envelope(row.cells) else row.cells
+        if not isinstance(made, str):
+            unnamed = ", whose id is its row number" if own_id is None else ""
+            try:
+                spool.add(made, row.place + unnamed, cells)
+            except InputError as error:
+                made = str(error)
+            else:
+                return None
+        if self._skip_invalid:
+            name = str(number if own_id is None else own_id)
+            spool.add_invalid(name, f"{row.place}: {made}", cells)
+        return made

@@ -1,0 +1,155 @@
+"""Make a request of a row."""
+
+import json
+import logging
+import math
+import re
+from collections.abc import Mapping
+from functools import lru_cache
+from typing import Any
+
+from batchmill.errors import InputError
+from batchmill.inputs.column_mapping import Casting, Roles
+from batchmill.inputs.columns import listed, plain_name
+from batchmill.inputs.envelope import is_envelope, open_envelope
+from batchmill.inputs.json_rows import decode, not_json
+from batchmill.request import Request, UnknownFieldError, parse_request
+
+logger = logging.getLogger(__name__)
+
+Cells = dict[str, Any]
+_CHAT = re.compile(r'\s*\[\s*\{\s*"(role|content)"\s*:')
+_PATTERNS = ("guided_regex", "guided_grammar")
+
+
+class Recipe:
+    def __init__(
+        self, casting: Casting, model: str | None, defaults: Mapping[str, Any], *, raw: bool
+    ) -> None:
+        if raw and casting.system:
+            raise InputError("--system needs a chat, and --raw makes none; keep one")
+        self._casting = casting
+        self._model = model
+        self._defaults = defaults
+        self._raw = raw
+        self._roles_of = lru_cache(maxsize=1024)(casting.roles)
+        self._warned = False
+        self.blank_rows = 0
+        """How many had nothing in any cell that the template names, like a row of totals."""
+
+    def is_envelope(self, cells: Cells) -> bool:
+        return self._casting.rows_are_requests and is_envelope(cells)
+
+    def own_id(self, cells: Cells) -> Any:
+        if self.is_envelope(cells):
+            return cells.get("custom_id")
+        column = self._roles_of(tuple(cells)).id
+        value = None if column is None else cells[column]
+        # pandas makes floats of whole numbers, and NaN of empty cells.
+        if isinstance(value, float):
+            return None if math.isnan(value) else repr(value).removesuffix(".0")
+        return None if value == "" else value
+
+    def request(self, cells: Cells, custom_id: object) -> Request:
+        """`custom_id` is the row's own, or else its number."""
+        if self.is_envelope(cells):
+            fields, bound, source = open_envelope(cells), {}, None
+            if fields.get("custom_id") is None:
+                fields["custom_id"] = custom_id
+        else:
+            roles = self._roles_of(tuple(cells))
+            fields, bound = self._fields(cells, roles), roles.bound
+            source, prompt = self._prompt(cells, roles)
+            fields |= {"custom_id": custom_id, **prompt}
+        if self._casting.system and isinstance(turns := fields.get("messages"), list):
+            fields["messages"] = _with_system(turns, self._casting.system.render(cells, bound))
+        if self._casting.dropped:
+            fields = self._without_dropped(fields)
+        try:
+            return parse_request(fields, model=self._model, defaults=self._defaults)
+        except UnknownFieldError as error:
+            advice = f"--drop-field {error.name:.60} leaves it out"
+            if source and error.name in cells and not self._casting.is_table:
+                advice += f", and --prompt-column {source:.60} makes all other keys data"
+            raise InputError(f"{error} ({advice})") from None
+        except InputError as error:
+            if source is None:
+                raise
+            last = len(fields.get("messages") or ()) - 1
+            raise InputError(str(error).replace(f"messages[{last}].content", source)) from None
+
+    def _fields(self, cells: Cells, roles: Roles) -> Cells:
+        fields = {name: cells[column] for column, name in roles.fields.items()}
+        if self._casting.is_table:
+            fields = {name: _from_cell(name, value) for name, value in fields.items()}
+        if not self._warned and (lookalikes := roles.lookalikes):
+            logger.info("%s: kept as data; --field-column makes it a setting", listed(lookalikes))
+        self._warned = True
+        if roles.data:
+            data = {column: _without_nan(cells[column]) for column in roles.data}
+            own = fields.get("metadata")
+            fields["metadata"] = data | (own or {}) if isinstance(own, dict | None) else own
+        return fields
+
+    def _prompt(self, cells: Cells, roles: Roles) -> tuple[str | None, Cells]:
+        """The request's `prompt` or `messages`, and the name of the text that became a message."""
+        value: Any
+        if template := self._casting.template:
+            source, value = "--template", template.render(cells, roles.bound)
+            used = [cells[roles.bound[name]] for name in template.names if name in roles.bound]
+            self.blank_rows += bool(used) and all(cell in (None, "") for cell in used)
+        else:
+            filled = [column for column in roles.sources if cells[column] not in (None, "")]
+            if len(filled) > 1:
+                raise InputError(f"has both {listed(filled)}; choose one with --prompt-column")
+            source = (filled or roles.sources)[0]
+            value = cells[source]
+            if filled and plain_name(source) == "messages" and not self._casting.prompt_column:
+                return None, {"messages": _from_cell("messages", value)}
+            if self._casting.is_table and isinstance(value, str) and _CHAT.match(value):
+                value = _from_cell(source, value)
+        if isinstance(value, list) and value and isinstance(value[0], dict):
+            return None, {"messages": value}
+        if isinstance(value, list) and len(value) == 1 and isinstance(value[0], str):
+            (value,) = value
+        if not isinstance(value, str | list | None):
+            raise InputError(f"{source}: must be text, not {json.dumps(value):.40}")
+        if not value or (isinstance(value, str) and not self._raw and value.isspace()):
+            raise InputError(f"{source}: is empty")
+        if self._raw or isinstance(value, list):
+            return None, {"prompt": value}
+        return source, {"messages": [{"role": "user", "content": value}]}
+
+    def _without_dropped(self, fields: Cells) -> Cells:
+        def kept(item: Cells) -> Cells:
+            return {name: v for name, v in item.items() if name not in self._casting.dropped}
+
+        fields = kept(fields)
+        if isinstance(turns := fields.get("messages"), list):
+            fields["messages"] = [kept(turn) if isinstance(turn, dict) else turn for turn in turns]
+        return fields
+
+
+def _with_system(turns: list[Any], text: str) -> list[Any]:
+    """A row's own system message beats it."""
+    role = turns[0].get("role") if turns and isinstance(turns[0], dict) else "system"
+    if role in ("system", "developer") or not text:
+        return turns
+    return [{"role": "system", "content": text}, *turns]
+
+
+def _from_cell(name: str, value: object) -> object:
+    """A list, an object or a flag stands in a text cell as JSON. Numbers are read as they are."""
+    if not isinstance(value, str) or name in _PATTERNS or (name == "stop" and value[:2] != '["'):
+        return None if value == "" else value
+    if value.lower() in ("", "true", "false"):
+        return {"true": True, "false": False}.get(value.lower())
+    try:
+        return decode(value) if value.lstrip().startswith(("[", "{")) else value
+    except json.JSONDecodeError as error:
+        raise InputError(f"{name}: {not_json(error)}") from None
+
+
+def _without_nan(value: object) -> object:
+    """Python writes NaN for an empty cell, and JSON has none."""
+    return None if isinstance(value, float) and not math.isfinite(value) else value

@@ -1,0 +1,1 @@
+"""Connections, tables, and what the two databases do differently."""

@@ -1,0 +1,242 @@
+"""The private tables. The public views over them are made in the migrations."""
+
+from typing import Any
+
+from sqlalchemy import (
+    BigInteger,
+    Boolean,
+    Column,
+    ColumnElement,
+    Float,
+    ForeignKey,
+    Index,
+    Integer,
+    LargeBinary,
+    MetaData,
+    Table,
+    Text,
+    false,
+    literal_column,
+    text,
+)
+
+from batchmill.result import Status
+from batchmill.store.db.clock import Timestamp
+
+VERSION_TABLE = "batchmill_version"
+# The `error_code` of a row that gave no request.
+INVALID_INPUT = "invalid_input"
+
+metadata = MetaData(
+    naming_convention={
+        "pk": "pk_%(table_name)s",
+        "fk": "fk_%(table_name)s_%(column_0_name)s",
+        "uq": "uq_%(table_name)s_%(column_0_name)s",
+    }
+)
+
+# Ids compare bytewise: quicker than by locale, and in the order in which they were made.
+_Id = Text().with_variant(Text(collation="C"), "postgresql")
+
+
+def _count(name: str) -> Column[int]:
+    return Column(name, BigInteger, nullable=False, server_default="0")
+
+
+def _job_key() -> Column[str]:
+    return Column("job_id", _Id, ForeignKey("jobs.id", ondelete="CASCADE"), primary_key=True)
+
+
+def _partial_index(name: str, *columns: str, where: str, **options: Any) -> Index:
+    return Index(name, *columns, sqlite_where=text(where), postgresql_where=text(where), **options)
+
+
+batches = Table(
+    "batches",
+    metadata,
+    Column("id", _Id, primary_key=True),
+    Column("name", Text, unique=True),
+    # A submit under a key that exists returns the batch that has it.
+    Column("key", Text, unique=True),
+    Column("created_at", Timestamp, nullable=False),
+    # Set while a producer is still writing the batch, which nobody sees until it is cleared.
+    Column("staged_until", Timestamp),
+    # A `Layout` as JSON.
+    Column("layout", Text),
+    _partial_index("ix_batches_staged", "staged_until", where="staged_until IS NOT NULL"),
+)
+
+# A lane is the jobs of one batch for one model. Jobs with no batch share a lane for each model and
+# priority. Workers pick a lane, then its next jobs; `status` reads these counts and never the jobs.
+lanes = Table(
+    "lanes",
+    metadata,
+    Column("id", Integer, primary_key=True),
+    Column("batch_id", _Id, ForeignKey("batches.id", ondelete="CASCADE")),
+    Column("model", Text, nullable=False),
+    Column("priority", Integer, nullable=False),
+    *map(_count, ["queued", "running", "succeeded", "failed", "cancelled", "expired"]),
+    *map(_count, ["prompt_tokens", "cached_tokens", "completion_tokens", "reasoning_tokens"]),
+    *map(_count, ["finish_stop", "finish_length"]),
+    # `batchmill run` promises its own weights and options, so other workers keep off its batch.
+    Column("private", Boolean, nullable=False, server_default=false()),
+    # Keeps workers off while a long cancel is under way, and lapses if that is interrupted.
+    Column("closed_until", Timestamp),
+    Index("ix_lanes_batch", "batch_id"),
+    _partial_index("ix_lanes_waiting", "model", where="queued > 0"),
+    _partial_index("ix_lanes_shared", "model", "priority", where="batch_id IS NULL", unique=True),
+)
+
+# Only what changes is kept here, so that a change of state does not rewrite the prompt.
+jobs = Table(
+    "jobs",
+    metadata,
+    Column("id", _Id, primary_key=True),
+    Column("lane_id", Integer, ForeignKey("lanes.id"), nullable=False),
+    Column("sort_key", LargeBinary, nullable=False),
+    Column("status", Text, nullable=False),
+    # The times a worker took the job. Every write by a worker is fenced by this number.
+    Column("attempts", Integer, nullable=False, server_default="0"),
+    # The leases lost in a row with no progress: the part of the retry budget that is spent.
+    Column("strikes", Integer, nullable=False, server_default="0"),
+    Column("worker", Text),
+    Column("model_fingerprint", Text),
+    Column("error_code", Text),
+    Column("error", Text),
+    Column("created_at", Timestamp, nullable=False),
+    Column("started_at", Timestamp),
+    Column("finished_at", Timestamp),
+    Column("deadline", Timestamp),
+    # The status that a running job takes once its worker has let go of it.
+    Column("stopping", Text),
+    # Whether this attempt has shown itself harmless: by a checkpoint, or by waiting for a slot.
+    Column("progressed", Boolean, nullable=False, server_default=false()),
+    Column("restarts", Integer, nullable=False, server_default="0"),
+    # Set by `extend`, in place of the request's `max_tokens`.
+    Column("budget", BigInteger),
+    # The characters of its input.
+    _count("size"),
+    _partial_index(
+        "ix_jobs_deadline", "deadline", where="deadline IS NOT NULL AND finished_at IS NULL"
+    ),
+    Index("ix_jobs_lane", "lane_id"),
+    _partial_index("ix_jobs_queued", "lane_id", "sort_key", "id", where="status = 'queued'"),
+    _partial_index("ix_jobs_running", "worker", where="status = 'running'"),
+)
+
+# JSON is kept as text, which preserves the order of its keys. PostgreSQL's views cast it to jsonb.
+inputs = Table(
+    "inputs",
+    metadata,
+    _job_key(),
+    Column("position", BigInteger),
+    Column("custom_id", Text),
+    Column("endpoint", Text, nullable=False),
+    Column("seed", BigInteger, nullable=False),
+    Column("metadata", Text),
+    Column("prompt", Text),
+    Column("body", Text, nullable=False),
+    # A hash of the schema, for a job whose reply is JSON.
+    Column("schema_key", Text),
+    # For a request that came as a row, the cells that `metadata` does not hold.
+    Column("cells", Text),
+)
+
+choices = Table(
+    "choices",
+    metadata,
+    _job_key(),
+    Column("choice_index", Integer, primary_key=True, autoincrement=False),
+    Column("finish_reason", Text),
+    Column("stop_cause", Text),
+    *map(_count, ["prompt_tokens", "cached_tokens", "completion_tokens", "reasoning_tokens"]),
+    Column("seed", BigInteger, nullable=False),
+    Column("text", Text, nullable=False),
+    # The text as UTF-8, only where it holds a NUL and `text` therefore a stand-in.
+    Column("exact_text", LargeBinary),
+    Column("reasoning", Text),
+    Column("logprobs", Text),
+    Column("token_ids", LargeBinary, nullable=False),
+    Column("exact_reasoning", LargeBinary),
+    # These two let `retry` and `extend` go on; `Reply` describes them.
+    _count("held_back"),
+    Column("scores", LargeBinary),
+)
+
+# Appended and never rewritten, so a long job costs linear writes. Removed when the job ends.
+checkpoints = Table(
+    "checkpoints",
+    metadata,
+    _job_key(),
+    Column("choice_index", Integer, primary_key=True, autoincrement=False),
+    Column("token_start", BigInteger, primary_key=True, autoincrement=False),
+    # In characters. The text is UTF-8 in a binary column, which can hold a NUL.
+    Column("text_end", BigInteger, nullable=False),
+    *map(_count, ["prompt_tokens", "cached_tokens"]),
+    Column("token_ids", LargeBinary, nullable=False),
+    Column("text", LargeBinary, nullable=False),
+    Column("reasoning", LargeBinary),
+    *map(_count, ["reasoning_tokens", "held_back"]),
+    Column("scores", LargeBinary),
+    # Set on the last stretch of a choice that has ended while others go on.
+    Column("finish_reason", Text),
+    Column("stop_cause", Text),
+)
+
+# Ended jobs, numbered in commit order, so that a reader with a cursor misses none.
+completions = Table(
+    "completions",
+    metadata,
+    _job_key(),
+    Column("number", BigInteger, nullable=False, unique=True),
+    Column("batch_id", _Id),
+    # The characters of its input and replies, by which readers bound their pages.
+    _count("size"),
+    Index("ix_completions_batch", "batch_id", "number"),
+)
+
+# One row. Its lock is held until commit, which is what puts the numbers in commit order.
+completion_counter = Table(
+    "completion_counter",
+    metadata,
+    Column("id", Integer, primary_key=True, autoincrement=False),
+    Column("last", BigInteger, nullable=False),
+)
+
+# What each idempotency key stands for: a job or a batch.
+receipts = Table(
+    "receipts",
+    metadata,
+    Column("key", Text, primary_key=True),
+    Column("digest", Text, nullable=False),
+    Column("job_id", _Id, ForeignKey("jobs.id", ondelete="CASCADE"), unique=True),
+    Column("batch_id", _Id, ForeignKey("batches.id", ondelete="CASCADE"), unique=True),
+)
+
+# One lease covers every job that the worker holds, so a renewal writes one row.
+workers = Table(
+    "workers",
+    metadata,
+    Column("id", Text, primary_key=True),
+    Column("model", Text, nullable=False),
+    Column("model_fingerprint", Text, nullable=False),
+    # Set for `batchmill run`, which works on one batch alone.
+    Column("batch_id", _Id),
+    Column("host", Text, nullable=False),
+    Column("device", Text, nullable=False),
+    Column("last_seen_at", Timestamp, nullable=False),
+    Column("lease_expires_at", Timestamp, nullable=False),
+    Column("joined_at", Timestamp),
+    # Lets a worker on the same machine see that this one is dead before its lease runs out.
+    Column("process", Text, nullable=False, server_default="unknown"),
+    *map(_count, ["parallel", "capacity", "held", "kv_used", "kv_size"]),
+    Column("tokens_per_second", Float, nullable=False, server_default="0"),
+)
+
+
+def has_status(status: Status) -> ColumnElement[bool]:
+    """A planner uses a partial index only when it sees the value, so this is not a parameter."""
+    return jobs.c.status == literal_column(f"'{status}'")
+
+
+lane_has_queued = lanes.c.queued > literal_column("0")

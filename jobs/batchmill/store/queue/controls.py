@@ -1,0 +1,180 @@
+"""Cancel, expire, retry and extend jobs. A large batch takes many short transactions."""
+
+from collections.abc import Callable, Iterator
+from dataclasses import replace
+from typing import Any, NamedTuple
+
+from sqlalchemy import ColumnElement, Connection, delete, select, update
+
+from batchmill.attempt import OUT_OF_ROOM, Checkpoint, Reply
+from batchmill.errors import InputError
+from batchmill.store.db import ids, replies
+from batchmill.store.db.clock import now
+from batchmill.store.db.database import Database
+from batchmill.store.db.in_array import among
+from batchmill.store.db.tables import (
+    INVALID_INPUT,
+    batches,
+    choices,
+    completions,
+    has_status,
+    jobs,
+    lanes,
+)
+from batchmill.store.queue import checkpoints as saved
+from batchmill.store.queue.changes import Change, Locked, changing
+
+_GROUP = 1000
+# Reopening a job moves all its tokens, which may be megabytes.
+_REOPEN_GROUP = 200
+_NO_BUDGET = 2**62
+_CLOSED_SECONDS = 5
+_open = jobs.c.finished_at.is_(None) & jobs.c.stopping.is_(None)
+
+
+class Lane(NamedTuple):
+    model: str
+    private: bool
+
+
+def cancel(database: Database, batch_or_job: str) -> int:
+    """Returns how many jobs had not ended."""
+
+    count = 0
+    # The running ones go first: in a large batch, the others take a while.
+    for which in (_open & has_status("running"), _open):
+        _close_lanes(database, batch_or_job, _CLOSED_SECONDS)
+        for stopped in _each_group(database, batch_or_job, which, _stop):
+            _close_lanes(database, batch_or_job, _CLOSED_SECONDS)
+            count += stopped
+    _close_lanes(database, batch_or_job, -1)
+    return count
+
+
+def retry(database: Database, batch_or_job: str) -> int:
+    """Queue the jobs that ended without succeeding. Returns how many."""
+    unsuccessful = jobs.c.finished_at.is_not(None) & (jobs.c.status != "succeeded")
+    unsuccessful &= jobs.c.error_code.is_distinct_from(INVALID_INPUT)
+    return sum(_each_group(database, batch_or_job, unsuccessful, _reopen, _REOPEN_GROUP))
+
+
+def extend(database: Database, batch_or_job: str, max_tokens: int | None) -> int:
+    """Queue the jobs that ran out of tokens or context, under a new budget. Returns how many."""
+    if max_tokens is not None and (type(max_tokens) is not int or max_tokens < 1):
+        raise InputError("max_tokens: must be a whole number of 1 or more")
+    budget = min(max_tokens or _NO_BUDGET, _NO_BUDGET)
+    cut_off = select(choices.c.job_id).where(
+        choices.c.job_id == jobs.c.id,
+        choices.c.stop_cause.in_(OUT_OF_ROOM),
+        # A job with no tokens only scored its prompt.
+        choices.c.completion_tokens.between(1, budget - 1),
+    )
+    which = has_status("succeeded") & cut_off.exists()
+
+    def reopen(change: Change, group: list[Locked]) -> None:
+        _reopen(change, group, budget)
+
+    return sum(_each_group(database, batch_or_job, which, reopen, _REOPEN_GROUP))
+
+
+def lanes_of(database: Database, batch_or_job: str) -> list[Lane]:
+    its_lane = select(jobs.c.lane_id).where(jobs.c.id == batch_or_job).scalar_subquery()
+    query = select(*lanes.c[Lane._fields]).where(
+        (lanes.c.batch_id == batch_or_job) | (lanes.c.id == its_lane)
+    )
+    with database.read() as connection:
+        return list(map(Lane._make, connection.execute(query)))
+
+
+def expire_overdue(database: Database, batch_or_job: str | None = None) -> None:
+    """Stop the jobs whose deadline has passed, or just these. Writes only if there is one."""
+    if batch_or_job is None:
+        staged = select(lanes.c.id).join(batches).where(batches.c.staged_until.is_not(None))
+        scope: ColumnElement[bool] = jobs.c.lane_id.not_in(staged.correlate(None))
+    elif ids.is_job_id(batch_or_job):
+        scope = jobs.c.id == batch_or_job
+    else:
+        # `+ 0` leaves only the index of deadlines, so a poll never walks the whole batch.
+        its_lanes = select(lanes.c.id).filter_by(batch_id=batch_or_job)
+        scope = (jobs.c.lane_id + 0).in_(its_lanes.correlate(None))
+    overdue = (jobs.c.deadline <= now(), _open, scope)
+    with database.read() as connection:
+        more = connection.scalar(select(jobs.c.id).where(*overdue).limit(1)) is not None
+    while more:
+        with changing(database) as change:
+            group = change.lock(*overdue, limit=_GROUP, wait=False)
+            for job in group:
+                change.stop(job, "expired")
+        more = len(group) == _GROUP
+
+
+def _each_group(
+    database: Database,
+    batch_or_job: str,
+    which: ColumnElement[bool],
+    act: Callable[[Change, list[Locked]], None],
+    size: int = _GROUP,
+) -> Iterator[int]:
+    """Yields the size of each group, once it is committed."""
+    after = ""
+    while True:
+        with changing(database) as change:
+            group = change.lock(ids.covered_by(jobs.c.id, batch_or_job, after), which, limit=size)
+            if not group:
+                return
+            act(change, group)
+        after = group[-1].id
+        yield len(group)
+
+
+def update_lanes(connection: Connection, batch_id: str, **values: Any) -> None:
+    """In the order of their ids, as every writer locks them."""
+    its_lanes = select(lanes.c.id).filter_by(batch_id=batch_id).order_by(lanes.c.id)
+    for lane_id in connection.scalars(its_lanes).all():
+        connection.execute(update(lanes).filter_by(id=lane_id).values(values))
+
+
+def _close_lanes(database: Database, batch_or_job: str, seconds: float) -> None:
+    if not ids.is_job_id(batch_or_job):
+        with database.write() as connection:
+            update_lanes(connection, batch_or_job, closed_until=now(seconds))
+
+
+def _stop(change: Change, group: list[Locked]) -> None:
+    for job in group:
+        change.stop(job, "cancelled")
+
+
+def _reopen(change: Change, group: list[Locked], budget: int | None = None) -> None:
+    """What a job had generated becomes its checkpoint, so that no token is paid for twice."""
+    lane_of = {job.id: job.lane_id for job in group}
+    execute = change.connection.execute
+    kept = [column for column in choices.c if column is not choices.c.logprobs]
+    rows = execute(delete(choices).where(among(choices.c.job_id, lane_of)).returning(*kept)).all()
+    prompts = {r.job_id: (r.prompt_tokens, r.cached_tokens) for r in rows if r.prompt_tokens}
+    stretches = []
+    for row in rows:
+        counts = replies.counts_of(row._asdict())
+        change.tally.add(lane_of[row.job_id], **{name: -count for name, count in counts.items()})
+        reply = replies.reply_of(row, *replies.exact_texts(row))
+        if reply.tokens:
+            reply = _unfinished(reply, budget)
+            stretches.append(Checkpoint(row.job_id, 0, 0, 0, reply, *prompts[row.job_id]))
+    saved.append(change.connection, stretches)
+    for job in group:
+        change.tally.move(job.lane_id, job.status, "queued")
+    execute(delete(completions).where(among(completions.c.job_id, lane_of)))
+    values = dict.fromkeys(["finished_at", "error", "error_code", "deadline", "worker"])
+    values |= {"status": "queued", "strikes": 0} | ({"budget": budget} if budget else {})
+    execute(update(jobs).where(among(jobs.c.id, lane_of)).values(values))
+
+
+def _unfinished(reply: Reply, budget: int | None) -> Reply:
+    """Undo an ending that the new `budget` lifts."""
+    if budget is None or reply.stop_cause not in OUT_OF_ROOM or reply.tokens >= budget:
+        return reply
+    end = -reply.held_back or None
+    reply = replace(reply, held_back=0, finish_reason=None, stop_cause=None)
+    if reply.reasoning and not reply.text:
+        return replace(reply, reasoning=reply.reasoning[:end])
+    return replace(reply, text=reply.text[:end])

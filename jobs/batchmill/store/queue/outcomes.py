@@ -1,0 +1,45 @@
+"""Store what a worker reports. Every write is fenced by the job's attempt number."""
+
+from collections.abc import Collection, Sequence
+
+from sqlalchemy import update
+
+from batchmill.attempt import AttemptKey, Checkpoint, Outcome
+from batchmill.store.db.database import Database
+from batchmill.store.db.in_array import among
+from batchmill.store.db.tables import has_status, jobs
+from batchmill.store.queue import checkpoints as saved
+from batchmill.store.queue.changes import Ended, changing
+
+
+def record(
+    database: Database,
+    outcomes: Sequence[Outcome] = (),
+    checkpoints: Sequence[Checkpoint] = (),
+    handed_back: Collection[AttemptKey] = (),
+) -> list[Ended]:
+    """Whatever comes from an attempt that no longer holds its job is refused."""
+    job_ids = {job_id for job_id, _ in handed_back}
+    job_ids.update((o.job_id for o in outcomes), (c.job_id for c in checkpoints))
+    with changing(database) as change:
+        locked = change.lock(among(jobs.c.id, job_ids), has_status("running"))
+        held = {(job.id, job.attempts): job for job in locked}
+        for outcome in outcomes:
+            if outcome.replies and (job := held.pop(outcome.key, None)):
+                change.finish(job, outcome)
+        # Only the jobs with no whole reply need their checkpoints.
+        accepted = [item for item in checkpoints if item.key in held]
+        saved.append(change.connection, accepted)
+        advanced = (held[item.key] for item in accepted)
+        if first := {job.id for job in advanced if job.strikes or not job.progressed}:
+            progress = (
+                update(jobs).where(among(jobs.c.id, first)).values(progressed=True, strikes=0)
+            )
+            change.connection.execute(progress)
+        for outcome in outcomes:
+            if job := held.pop(outcome.key, None):
+                change.finish(job, outcome)
+        for key in handed_back:
+            if job := held.pop(key, None):
+                change.release(job)
+    return change.ended

@@ -1,0 +1,65 @@
+"""Delete jobs and batches. A batch disappears at once, and its rows in short transactions."""
+
+from sqlalchemy import delete, select, update
+
+from batchmill.errors import InputError
+from batchmill.store.db import ids
+from batchmill.store.db.clock import now
+from batchmill.store.db.database import Database
+from batchmill.store.db.in_array import among
+from batchmill.store.db.tables import batches, jobs, receipts
+from batchmill.store.queue.changes import changing
+from batchmill.store.queue.controls import update_lanes
+
+_GROUP = 2000
+_LONG_AGO_SECONDS = -86_400
+
+
+def delete_job(database: Database, job_id: str) -> None:
+    """Its worker, if it has one, drops it at its next renewal."""
+    with changing(database) as change:
+        for job in change.lock(jobs.c.id == job_id):
+            if job.batch_id:
+                raise InputError(f"{job_id} is part of {job.batch_id}; delete the whole batch")
+            change.tally.add(job.lane_id, **{job.status: -1})
+            change.connection.execute(delete(jobs).where(jobs.c.id == job_id))
+
+
+def delete_batch(database: Database, batch_id: str) -> None:
+    """Turn it back into a dead producer's batch, which a sweep removes if this is interrupted."""
+    hidden = {"staged_until": now(_LONG_AGO_SECONDS), "name": None, "key": None}
+    with database.write() as connection:
+        connection.execute(update(batches).filter_by(id=batch_id).values(hidden))
+        connection.execute(delete(receipts).filter_by(batch_id=batch_id))
+        update_lanes(connection, batch_id, queued=0)
+    discard(database, batch_id)
+
+
+def sweep(database: Database) -> None:
+    """Remove what dead producers left behind."""
+    with database.read() as connection:
+        dead = connection.scalars(select(batches.c.id).where(batches.c.staged_until < now())).all()
+    for batch_id in dead:
+        discard(database, batch_id, wait=False)
+
+
+def discard(database: Database, batch_id: str, *, wait: bool = True) -> None:
+    """Delete a batch, unless it has been published or, with no `wait`, someone else is at it."""
+    staged = (batches.c.id == batch_id) & batches.c.staged_until.is_not(None)
+    # With its time in the past, the producer can no longer publish what is left.
+    condemn = update(batches).where(staged).values(staged_until=now(_LONG_AGO_SECONDS))
+    lock = select(batches.c.id).where(staged).with_for_update(skip_locked=not wait)
+    after = ""
+    while True:
+        with changing(database) as change:
+            if not change.connection.scalar(lock):
+                return
+            change.connection.execute(condemn)
+            group = change.lock(ids.covered_by(jobs.c.id, batch_id, after), limit=_GROUP)
+            if not group:
+                change.connection.execute(delete(batches).where(staged))
+                return
+            change.connection.execute(
+                delete(jobs).where(among(jobs.c.id, [job.id for job in group]))
+            )
+        after = group[-1].id

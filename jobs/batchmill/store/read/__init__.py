@@ -1,0 +1,1 @@
+"""Queries: progress, results and statistics."""

@@ -1,0 +1,124 @@
+"""An ended job as plain rows. Exports read these, and the client gets a `Result` made of them."""
+
+import json
+from datetime import datetime
+from itertools import groupby
+from operator import itemgetter
+from typing import Any, NamedTuple
+
+from pydantic_core import from_json
+from sqlalchemy import ColumnElement, Connection, null, select, type_coerce
+from sqlalchemy.types import NullType
+
+from batchmill.layout import implied_row
+from batchmill.result import Result, Usage
+from batchmill.store.db.clock import in_utc
+from batchmill.store.db.replies import exact_texts
+from batchmill.store.db.tables import choices, inputs, jobs, lanes
+
+_TIMES = ("created_at", "started_at", "finished_at")
+_NOT_IN_ROWS = (*_TIMES, "model_fingerprint", "attempts", "restarts", "worker", "batch_id", "seed")
+_USAGE = list(Usage.model_fields)
+_lenient = json.JSONDecoder(parse_constant=lambda _: None)
+
+
+class Record(NamedTuple):
+    """One choice with its job, or a job that has none, as the database gives them."""
+
+    id: str
+    status: str
+    model_fingerprint: str | None
+    attempts: int
+    restarts: int
+    worker: str | None
+    created_at: datetime | str
+    started_at: datetime | str | None
+    finished_at: datetime | str
+    error_code: str | None
+    error: str | None
+    batch_id: str | None
+    model: str
+    custom_id: str | None
+    endpoint: str
+    metadata: str | None
+    schema_key: str | None
+    prompt: str | None
+    cells: str | None
+    choice_index: int | None
+    seed: int
+    finish_reason: str | None
+    stop_cause: str | None
+    prompt_tokens: int
+    cached_tokens: int
+    completion_tokens: int
+    reasoning_tokens: int
+    logprobs: str | None
+    text: str | None
+    exact_text: bytes | None
+    reasoning: str | None
+    exact_reasoning: bytes | None
+
+    def input_row(self) -> dict[str, Any]:
+        metadata = from_json(self.metadata) if self.metadata else {}
+        if self.cells is None:
+            return implied_row(self.custom_id, self.prompt, metadata)
+        try:
+            return {**metadata, **from_json(self.cells, allow_inf_nan=False)}
+        except ValueError:  # NaN or great depth, in a cell that no request took
+            return {**metadata, **_lenient.decode(self.cells)}
+
+
+Records = list[Record]
+"""Those of one job."""
+
+
+def load(
+    connection: Connection, which: ColumnElement[bool], with_rows: bool = False
+) -> list[Records]:
+    """Of these jobs, the ones that have ended, by id.
+
+    With `with_rows` they have what a flat row needs, and otherwise what a `Result` does.
+    """
+    columns: dict[str, Any] = {**lanes.c, **inputs.c, **choices.c, **jobs.c}
+    # Most readers want one of the times at most, so none is converted here.
+    columns |= {name: type_coerce(jobs.c[name], NullType) for name in _TIMES}
+    columns |= {name: null() for name in (_NOT_IN_ROWS if with_rows else ("prompt", "cells"))}
+    query = (
+        select(*(columns[name] for name in Record._fields))
+        .select_from(jobs.join(lanes).join(inputs).outerjoin(choices))
+        .where(which, jobs.c.finished_at.is_not(None))
+    )
+    rows = sorted(map(Record._make, connection.execute(query).all()), key=_place)
+    return [list(records) for _, records in groupby(rows, itemgetter(0))]
+
+
+_place = itemgetter(0, Record._fields.index("choice_index"))
+
+
+def result_of(records: Records) -> Result:
+    job = records[0]
+    given = [] if job.choice_index is None else records
+    fields = job._asdict()
+    fields |= {name: fields[name] and in_utc(fields[name]) for name in _TIMES}
+    fields |= {
+        "job_id": job.id,
+        "choices": list(map(_choice, given)),
+        "usage": {name: sum(getattr(record, name) for record in given) for name in _USAGE},
+        "error": job.error_code and {"code": job.error_code, "message": job.error},
+        "metadata": job.metadata and from_json(job.metadata),
+    }
+    result = Result.model_validate(fields)
+    for choice in result.choices if job.schema_key else ():
+        choice._schema_key = job.schema_key
+    return result
+
+
+def _choice(record: Record) -> dict[str, Any]:
+    text, reasoning = exact_texts(record)
+    logprobs = record.logprobs and from_json(record.logprobs)
+    return record._asdict() | {
+        "index": record.choice_index,
+        "text": text,
+        "reasoning": reasoning,
+        "logprobs": logprobs,
+    }

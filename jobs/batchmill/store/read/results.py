@@ -1,0 +1,122 @@
+"""Read the results of jobs that have ended, a page at a time."""
+
+from collections.abc import Iterable, Iterator, Sequence
+from typing import Any, Literal
+
+from sqlalchemy import ColumnElement, Connection, case, select
+
+from batchmill.errors import NotFoundError
+from batchmill.layout import Layout
+from batchmill.result import Result
+from batchmill.store.db import ids
+from batchmill.store.db.clock import now
+from batchmill.store.db.database import Database
+from batchmill.store.db.in_array import among
+from batchmill.store.db.tables import batches, completions, jobs, lanes
+from batchmill.store.read import records
+from batchmill.store.read.records import Records
+
+_PAGE_JOBS, _PAGE_SIZE = 1000, 4 * 2**20
+
+
+def standing(
+    database: Database, job_ids: Iterable[str]
+) -> dict[str, Literal["open", "overdue", "ended"]]:
+    """Of those that exist."""
+    state = case(
+        (jobs.c.finished_at.is_not(None), "ended"),
+        (jobs.c.deadline <= now(), "overdue"),
+        else_="open",
+    )
+    query = (
+        select(jobs.c.id, state)
+        .select_from(jobs.join(lanes).outerjoin(batches))
+        .where(among(jobs.c.id, job_ids), batches.c.staged_until.is_(None))
+    )
+    with database.read() as connection:
+        return {row[0]: row[1] for row in connection.execute(query)}
+
+
+def no_such_job(database: Database, job_id: str) -> NotFoundError:
+    return NotFoundError(f"there is no job {job_id!r:.80} in {database.location}")
+
+
+def check_job(database: Database, job_id: str) -> None:
+    if not (ids.is_job_id(job_id) and standing(database, [job_id])):
+        raise no_such_job(database, job_id)
+
+
+def of_jobs(database: Database, job_ids: Sequence[str]) -> Iterator[Result]:
+    """The results of those that have ended."""
+    for start in range(0, len(job_ids), _PAGE_JOBS):
+        with database.read() as connection:
+            page = records.load(connection, among(jobs.c.id, job_ids[start : start + _PAGE_JOBS]))
+        yield from map(records.result_of, page)
+
+
+def of_job(database: Database, job_id: str) -> Result | None:
+    """The job's result, or `None` while it is queued or running."""
+    found = next(of_jobs(database, [job_id]), None)
+    if found is None:
+        check_job(database, job_id)
+    return found
+
+
+def layout_of(database: Database, batch_id: str) -> Layout:
+    with database.read() as connection:
+        stored = connection.scalar(select(batches.c.layout).filter_by(id=batch_id))
+    return Layout.model_validate_json(stored or "{}")
+
+
+def fingerprint_of(database: Database, batch_id: str) -> str | None:
+    """That of the model that first took one of the batch's jobs."""
+    taken = ids.covered_by(jobs.c.id, batch_id) & jobs.c.model_fingerprint.is_not(None)
+    with database.read() as connection:
+        query = select(jobs.c.model_fingerprint).where(taken).limit(1)
+        found: str | None = connection.scalar(query)
+    return found
+
+
+def in_input_order(
+    database: Database, batch_id: str, *, with_rows: bool = False
+) -> Iterator[Records]:
+    """The batch's ended jobs. No transaction stays open between pages."""
+    job_id, after = completions.c.job_id, ""
+    while True:
+        with database.read() as connection:
+            job_ids = list(_next_page(connection, job_id, ids.covered_by(job_id, batch_id, after)))
+            if not job_ids:
+                return
+            span = (jobs.c.id >= job_ids[0]) & (jobs.c.id <= job_ids[-1])
+            page = records.load(connection, span, with_rows)
+        yield from page
+        after = job_ids[-1]
+
+
+def ended_after(
+    database: Database, batch_id: str | None, cursor: int, *, with_rows: bool = False
+) -> list[tuple[int, Records]]:
+    """The next jobs in the order in which they ended, each with the cursor past it."""
+    number = completions.c.number
+    scope = [completions.c.batch_id == batch_id] if batch_id else []
+    while True:
+        with database.read() as connection:
+            numbers = _next_page(connection, number, *scope, number > cursor)
+            page = records.load(connection, among(jobs.c.id, numbers), with_rows) if numbers else []
+        # The whole page may have been retried or deleted between the two queries.
+        if page or not numbers:
+            return sorted((numbers[job[0].id], job) for job in page)
+        cursor = max(numbers.values())
+
+
+def _next_page(
+    connection: Connection, order: ColumnElement[Any], *unread: ColumnElement[bool]
+) -> dict[str, int]:
+    """The ids and numbers of as many completions as fit a page, however large each is."""
+    query = select(completions.c.job_id, completions.c.number, completions.c.size).where(*unread)
+    numbers, total = {}, 0
+    for job_id, number, size in connection.execute(query.order_by(order).limit(_PAGE_JOBS)).all():
+        numbers[job_id] = number
+        if (total := total + size) >= _PAGE_SIZE:
+            break
+    return numbers

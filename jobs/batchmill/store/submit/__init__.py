@@ -1,0 +1,1 @@
+"""Store new jobs and batches."""

@@ -1,0 +1,205 @@
+"""Hold a batch's requests until all are known to be good, in constant memory."""
+
+import hashlib
+import json
+import secrets
+import sqlite3
+from collections import Counter
+from collections.abc import Iterator, Mapping
+from typing import Any, NamedTuple, Self
+
+from pydantic import BaseModel
+from pydantic_core import to_json
+
+from batchmill.errors import DatabaseError, InputError
+from batchmill.layout import Layout, implied_row
+from batchmill.request import (
+    MAX_REQUEST_BYTES,
+    Request,
+    reply_class_of,
+    structure_of,
+    top_logprobs_of,
+)
+from batchmill.result import Endpoint
+from batchmill.store.db.replies import shown
+from batchmill.store.queue.sort_key import sort_key
+
+ReplyClasses = dict[str | None, type[BaseModel]]
+"""The pydantic classes that requests gave as `response_format`, by `schema_key`."""
+
+_encoder = json.JSONEncoder(ensure_ascii=False)
+_CHUNK_ROWS = 10_000
+_CHUNK_BYTES = 8 * 2**20
+
+
+class JobRow(NamedTuple):
+    """A request as it is stored."""
+
+    model: str
+    sort_key: bytes
+    custom_id: str | None
+    endpoint: Endpoint
+    seed: int
+    metadata: str | None
+    prompt: str | None
+    body: str
+    schema_key: str | None
+    cells: str | None = None
+    error: str | None = None
+    """Set for a row that gave no request, and is stored as failed."""
+
+    @classmethod
+    def of(cls, request: Request, cells: Mapping[str, Any] | None = None) -> Self:
+        if request.model is None:
+            raise InputError("model: is missing; name one in the request or for the whole batch")
+        body = request.model_dump_json(exclude_none=True, exclude={"custom_id", "metadata"})
+        metadata = None if request.metadata is None else to_json(request.metadata).decode()
+        if cells is not None and (held := request.metadata):
+            cells = {name: v for name, v in cells.items() if held.get(name, held) != v}
+        size = len(body.encode()) + len((metadata or "").encode())
+        if size > MAX_REQUEST_BYTES:
+            raise InputError(f"is {size:,} bytes as JSON; the limit is {MAX_REQUEST_BYTES:,}")
+        asked = (m.content for m in reversed(request.messages or ()) if m.role == "user")
+        # -1 asks for a random seed in llama.cpp and vLLM. 53 bits survive any JSON reader.
+        seed = secrets.randbits(53) if request.seed is None or request.seed == -1 else request.seed
+        return cls(
+            model=request.model,
+            sort_key=sort_key(request),
+            custom_id=request.custom_id,
+            endpoint="chat" if request.messages else "completion",
+            seed=seed,
+            metadata=metadata,
+            prompt=next(asked, request.prompt if isinstance(request.prompt, str) else None),
+            body=body,
+            schema_key=_schema_key(request),
+            cells=None if cells is None else _json(cells),
+        )
+
+    @property
+    def size(self) -> int:
+        return len(self.body) + len(self.metadata or "") + len(self.cells or "")
+
+    @property
+    def content(self) -> list[str | None]:
+        """All that the user gave. A drawn seed is not part of it."""
+        return [self.custom_id, self.metadata, self.body, self.cells]
+
+
+def _json(value: object) -> str:
+    return _encodable(_encoder.encode(value))
+
+
+def _encodable(text: str) -> str:
+    return text if text.isascii() else text.encode(errors="replace").decode()
+
+
+def _schema_key(request: Request) -> str | None:
+    structure = structure_of(request)
+    if structure is None or structure.kind != "json":
+        return None
+    return hashlib.blake2b(structure.source.encode(), digest_size=8).hexdigest()
+
+
+def reply_classes_of(request: Request) -> ReplyClasses:
+    reply_class = reply_class_of(request)
+    return {_schema_key(request): reply_class} if reply_class else {}
+
+
+class Spool:
+    """A temporary SQLite file. It lets a pipe or a slow generator be read just once."""
+
+    def __init__(self) -> None:
+        self.counts: Counter[str] = Counter()
+        """The number of valid requests for each model."""
+        self.invalid = 0
+        self.layout = Layout(columns={})
+        self.reply_classes: ReplyClasses = {}
+        self._last_schema: str | None = None
+        self._digest = hashlib.sha256()
+        self._file = sqlite3.connect("")
+        self._file.execute(f"CREATE TABLE spool (origin, {', '.join(JobRow._fields)})")
+        self._file.execute("CREATE UNIQUE INDEX ids ON spool (custom_id) WHERE error IS NULL")
+        self._insert = f"INSERT INTO spool VALUES (?{', ?' * len(JobRow._fields)})"
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self._file.close()
+
+    @property
+    def first_model(self) -> str:
+        """The invalid rows count among its jobs."""
+        return next(iter(self.counts))
+
+    def add(self, request: Request, origin: str, cells: Mapping[str, Any] | None = None) -> None:
+        """`origin`, such as "line 7", names this request when a later one repeats its id."""
+        row = JobRow.of(request, cells)
+        try:
+            self._hold(origin, row)
+        except sqlite3.IntegrityError:
+            first = self._owner_of(row.custom_id)
+            raise InputError(f"the id {row.custom_id!r:.80} is also used by {first}") from None
+        self.counts[row.model] += 1
+        self.layout.note_row(cells or implied_row(row.custom_id, row.prompt, request.metadata))
+        if top_logprobs_of(request) is not None:
+            self.layout.has_logprobs = True
+        if row.schema_key:
+            self.reply_classes |= reply_classes_of(request)
+            if row.schema_key != self._last_schema and (structure := structure_of(request)):
+                self._last_schema = row.schema_key
+                self.layout.note_schema(structure.source)
+
+    def add_invalid(self, custom_id: str, error: str, cells: Mapping[str, Any] | None) -> None:
+        custom_id, error = (shown(_encodable(text)) for text in (custom_id, error))
+        stored = None if cells is None else _json(cells)
+        self._hold("", JobRow("", b"", custom_id, "chat", 0, None, None, "{}", None, stored, error))
+        self.invalid += 1
+        self.layout.note_row(json.loads(stored or "{}"))
+
+    def digest(self) -> str:
+        """The same for the same requests, however their file was formatted."""
+        return self._digest.hexdigest()
+
+    def chunks(self) -> Iterator[list[JobRow]]:
+        """The rows in order, in groups that make a short transaction each."""
+        chunk: list[JobRow] = []
+        size = 0
+        query = f"SELECT {', '.join(JobRow._fields)} FROM spool ORDER BY rowid"
+        for row in map(JobRow._make, self._file.execute(query)):
+            if row.error:
+                # It must not pass for the valid row that has its id.
+                own_id = None if self._owner_of(row.custom_id) else row.custom_id
+                row = row._replace(model=self.first_model, custom_id=own_id)
+            chunk.append(row)
+            size += row.size
+            if len(chunk) == _CHUNK_ROWS or size >= _CHUNK_BYTES:
+                yield chunk
+                chunk, size = [], 0
+        if chunk:
+            yield chunk
+
+    def invalid_rows(self) -> list[tuple[int, int]]:
+        """The position and size of each."""
+        query = "SELECT rowid - 1, COALESCE(length(cells), 0) FROM spool WHERE error IS NOT NULL"
+        return self._file.execute(query).fetchall() if self.invalid else []
+
+    def requests(self) -> Iterator[Request]:
+        """The valid ones, without their metadata."""
+        for row in (row for chunk in self.chunks() for row in chunk if not row.error):
+            request = Request.model_validate_json(row.body)
+            yield request.model_copy(update={"custom_id": row.custom_id})
+
+    def _hold(self, origin: str, row: JobRow) -> None:
+        try:
+            self._file.execute(self._insert, (origin, *row))
+        except sqlite3.OperationalError as error:
+            raise DatabaseError(
+                f"cannot hold the requests in a temporary file: {error}; set TMPDIR"
+            ) from error
+        # No part can hold a NUL.
+        self._digest.update("\0".join([part or "" for part in row.content] + [""]).encode())
+
+    def _owner_of(self, custom_id: str | None) -> str | None:
+        query = "SELECT origin FROM spool WHERE custom_id = ? AND error IS NULL"
+        return next((origin for (origin,) in self._file.execute(query, (custom_id,))), None)

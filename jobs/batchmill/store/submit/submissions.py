@@ -1,0 +1,250 @@
+"""Add jobs. A batch is staged in short transactions and becomes visible in the last one."""
+
+from collections.abc import Sequence
+from concurrent.futures import Future, ThreadPoolExecutor
+from contextlib import suppress
+from dataclasses import dataclass
+from datetime import datetime, timedelta
+from operator import attrgetter
+from typing import Any
+
+from sqlalchemy import Connection, exc, insert, select, update
+
+from batchmill.errors import DatabaseError, InputError
+from batchmill.names import check_name
+from batchmill.request import Request
+from batchmill.store.db import ids
+from batchmill.store.db.clock import now
+from batchmill.store.db.database import Database
+from batchmill.store.db.inserts import insert_tuples, upsert
+from batchmill.store.db.tables import (
+    INVALID_INPUT,
+    batches,
+    completions,
+    inputs,
+    jobs,
+    lanes,
+)
+from batchmill.store.queue import removal
+from batchmill.store.queue.changes import reserve_numbers
+from batchmill.store.queue.tally import Tally
+from batchmill.store.submit.idempotency import Receipt
+from batchmill.store.submit.spool import JobRow, Spool
+
+MAX_PRIORITY = 1_000_000
+# A producer that stages nothing for this long is taken for dead.
+STAGING_SECONDS = 120
+_GROUP = 10_000
+_MAX_DEADLINE = timedelta(days=36_500)
+_INPUT_COLUMNS = [name for name in JobRow._fields if name in inputs.c]
+_input_of = attrgetter(*_INPUT_COLUMNS)
+
+
+@dataclass(frozen=True, slots=True)
+class Terms:
+    """When jobs are to run, and by whom."""
+
+    priority: int = 0
+    deadline: datetime | timedelta | None = None
+    """A moment, or a time from the submit by the database's clock."""
+    private: bool = False
+    """Only a worker that is limited to this batch may take them."""
+
+    def __post_init__(self) -> None:
+        if type(self.priority) is not int or abs(self.priority) > MAX_PRIORITY:
+            raise InputError(f"priority: must be a whole number within ±{MAX_PRIORITY:,}")
+        if isinstance(self.deadline, timedelta):
+            if not timedelta(0) < self.deadline <= _MAX_DEADLINE:
+                raise InputError("deadline: must be a positive time, of at most 100 years")
+        elif self.deadline is not None and not (
+            isinstance(self.deadline, datetime) and self.deadline.tzinfo
+        ):
+            raise InputError("deadline: must be a duration, or a moment with a time zone")
+
+    def due(self, connection: Connection) -> datetime | None:
+        if isinstance(self.deadline, timedelta):
+            return connection.execute(select(now())).scalar_one() + self.deadline
+        return self.deadline
+
+
+_USUAL_TERMS = Terms()
+
+
+def add_job(
+    database: Database,
+    request: Request,
+    terms: Terms = _USUAL_TERMS,
+    idempotency_key: str | None = None,
+) -> str:
+    # With no sort key, jobs enqueued alone run in the order in which they came.
+    row = JobRow.of(request)._replace(sort_key=b"")
+    receipt = Receipt.of(idempotency_key, "job", row.content, terms.priority)
+    if receipt and (first := receipt.find(database)):
+        return first
+    job_id = ids.new_job_id()
+    try:
+        with database.write() as connection:
+            lane_ids = {row.model: _shared_lane(connection, row.model, terms.priority)}
+            _insert_jobs(connection, [(job_id, None, row)], lane_ids, terms.due(connection))
+            if receipt:
+                receipt.write(connection, job_id=job_id)
+            tally = Tally()
+            tally.add(lane_ids[row.model], queued=1)
+            tally.write(connection)
+    except exc.IntegrityError:
+        if receipt and (rival := receipt.find(database)):
+            return rival
+        raise
+    return job_id
+
+
+def add_batch(
+    database: Database,
+    spool: Spool,
+    *,
+    name: str | None = None,
+    terms: Terms = _USUAL_TERMS,
+    key: str | None = None,
+    idempotency_key: str | None = None,
+) -> str:
+    """Store the batch whole or not at all. Under either key, a repeat returns the first's id."""
+    receipt = Receipt.of(idempotency_key, "batch", spool.digest(), name, terms.priority)
+
+    def earlier() -> str | None:
+        # The name is looked at first, since a twin may commit between the two.
+        try:
+            found = find_existing(database, name, key)
+        except InputError:
+            if receipt and (twin := receipt.find(database)):
+                return twin
+            raise
+        return found or (receipt.find(database) if receipt else None)
+
+    if existing := earlier():
+        return existing
+    removal.sweep(database)
+    batch_id = ids.new_batch_id()
+    try:
+        lane_ids, invalid = _stage(database, batch_id, spool, terms), spool.invalid_rows()
+        with database.write() as connection:
+            _update_staged(connection, batch_id, staged_until=None, name=name, key=key)
+            if receipt:
+                receipt.write(connection, batch_id=batch_id)
+            tally = Tally()
+            for model, lane_id in lane_ids.items():
+                tally.add(lane_id, queued=spool.counts[model])
+            if spool.invalid:
+                tally.add(lane_ids[spool.first_model], failed=spool.invalid)
+            tally.write(connection)
+            if spool.invalid:
+                _number_invalid(connection, batch_id, invalid)
+    except BaseException as error:
+        # Should this fail too, a later sweep finishes it.
+        with suppress(DatabaseError):
+            removal.discard(database, batch_id)
+        if isinstance(error, exc.IntegrityError) and (rival := earlier()):
+            return rival
+        raise
+    return batch_id
+
+
+def find_existing(database: Database, name: str | None, key: str | None) -> str | None:
+    """The batch stored under `key`, if any. A `name` that another batch has is refused."""
+    if name is not None:
+        check_name("the batch name", name)
+    with database.read() as connection:
+        if key and (found := connection.scalar(select(batches.c.id).where(batches.c.key == key))):
+            return str(found)
+        if name and (found := connection.scalar(select(batches.c.id).filter_by(name=name))):
+            raise InputError(f"the name {name!r} is taken by {found}; choose another")
+    return None
+
+
+def _shared_lane(connection: Connection, model: str, priority: int) -> int:
+    query = select(lanes.c.id).filter_by(batch_id=None, model=model, priority=priority)
+    if (lane_id := connection.scalar(query)) is None:
+        values = {"model": model, "priority": priority}
+        connection.execute(upsert(connection, lanes).values(values).on_conflict_do_nothing())
+        lane_id = connection.execute(query).scalar_one()
+    return int(lane_id)
+
+
+def _stage(database: Database, batch_id: str, spool: Spool, terms: Terms) -> dict[str, int]:
+    """Write the jobs. Their lanes still count none as queued, so no worker looks at them."""
+    with database.write() as connection:
+        add_batch = insert(batches).values(created_at=now(), staged_until=now(STAGING_SECONDS))
+        connection.execute(add_batch, {"id": batch_id, "layout": spool.layout.model_dump_json()})
+        add_lane = insert(lanes).values(
+            batch_id=batch_id, priority=terms.priority, private=terms.private
+        )
+        due = terms.due(connection)
+        lane_ids = {
+            model: connection.execute(add_lane.returning(lanes.c.id), {"model": model}).scalar_one()
+            for model in spool.counts
+        }
+
+    def write(chunk: list[JobRow], start: int) -> None:
+        rows = [(ids.job_id_in_batch(batch_id, n), n, row) for n, row in enumerate(chunk, start)]
+        # This lock keeps a sweep off, but not the other writer.
+        keep = (
+            select(batches.c.id).filter_by(id=batch_id).with_for_update(read=True, key_share=True)
+        )
+        with database.write() as connection:
+            if connection.scalar(keep):
+                _insert_jobs(connection, rows, lane_ids, due)
+            _update_staged(connection, batch_id, staged_until=now(STAGING_SECONDS))
+
+    # While PostgreSQL indexes one chunk, the next can be sent.
+    start, writers = 0, 1 if database.is_sqlite else 2
+    with ThreadPoolExecutor(writers) as pool:
+        pending: list[Future[None]] = []
+        for chunk in spool.chunks():
+            pending.append(pool.submit(write, chunk, start))
+            start += len(chunk)
+            if len(pending) == writers:
+                pending.pop(0).result()
+        for future in pending:
+            future.result()
+    return lane_ids
+
+
+def _number_invalid(connection: Connection, batch_id: str, invalid: list[tuple[int, int]]) -> None:
+    first, names = reserve_numbers(connection, len(invalid)), ("number", "job_id", "size")
+    for start in range(0, len(invalid), _GROUP):
+        rows = [
+            (number, ids.job_id_in_batch(batch_id, position), size)
+            for number, (position, size) in enumerate(
+                invalid[start : start + _GROUP], first + start
+            )
+        ]
+        insert_tuples(connection, completions, names, rows, batch_id=batch_id)
+
+
+def _update_staged(connection: Connection, batch_id: str, **values: Any) -> None:
+    alive = (batches.c.id == batch_id) & (batches.c.staged_until > now())
+    if not connection.execute(update(batches).where(alive).values(values)).rowcount:
+        raise DatabaseError(
+            f"the submit stalled for over {STAGING_SECONDS} s and was dropped; submit it again"
+        )
+
+
+def _insert_jobs(
+    connection: Connection,
+    rows: Sequence[tuple[str, int | None, JobRow]],
+    lane_ids: dict[str, int],
+    deadline: datetime | None,
+) -> None:
+    created_at = connection.scalar(select(now()))
+    for is_valid, state in (
+        (True, {"status": "queued", "deadline": deadline}),
+        (False, {"status": "failed", "error_code": INVALID_INPUT, "finished_at": created_at}),
+    ):
+        new = [
+            (job_id, lane_ids[row.model], row.sort_key, row.error, row.size)
+            for job_id, _, row in rows
+            if (row.error is None) == is_valid
+        ]
+        names = ("id", "lane_id", "sort_key", "error", "size")
+        insert_tuples(connection, jobs, names, new, created_at=created_at, **state)
+    new_inputs = [(job_id, position, *_input_of(row)) for job_id, position, row in rows]
+    insert_tuples(connection, inputs, ("job_id", "position", *_INPUT_COLUMNS), new_inputs)
