@@ -8,10 +8,10 @@ from itertools import pairwise
 from pathlib import Path
 
 from batchmill import Request
-from batchmill_worker.executor import llama
-from batchmill_worker.executor.cache import common_length
-from batchmill_worker.executor.machine import usable_cores
-from batchmill_worker.executor.prompt import PromptBuilder
+from batchmill_worker.executor.llama import bindings as llama
+from batchmill_worker.executor.llama.machine import usable_cores
+from batchmill_worker.executor.prompt.builder import PromptBuilder
+from batchmill_worker.executor.scheduling.prefix_cache import common_length
 from benchmarks.engines import Run
 
 _PARALLEL = 64

@@ -13,9 +13,9 @@ import numpy as np
 
 from batchmill import Request
 from batchmill.attempt import Assignment
-from batchmill_worker.executor import llama
+from batchmill_worker.executor.llama import bindings as llama
 from batchmill_worker.executor.process import set_up
-from batchmill_worker.executor.protocol import Options, Setup
+from batchmill_worker.protocol import Options, Setup
 from tests.support.tiny_models import Vocab, write_random_model
 
 WINDOWS = 8

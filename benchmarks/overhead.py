@@ -6,8 +6,8 @@ import statistics
 import time
 
 from batchmill_worker.executor.engine import Engine
-from batchmill_worker.executor.machine import usable_cores
-from batchmill_worker.executor.protocol import Sizes
+from batchmill_worker.executor.llama.machine import usable_cores
+from batchmill_worker.protocol import Sizes
 from benchmarks.scripted import FixedBackend, made_up_logits, make_job
 
 SEQUENCES, VOCABULARY, TOKENS = 256, 152_000, 128

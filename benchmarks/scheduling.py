@@ -4,8 +4,8 @@ import random
 from typing import NamedTuple
 
 from batchmill_worker.executor.engine import Engine
-from batchmill_worker.executor.protocol import Sizes
-from batchmill_worker.holdings import Holdings
+from batchmill_worker.loop.in_flight import Holdings
+from batchmill_worker.protocol import Sizes
 from benchmarks.scripted import FixedBackend, made_up_logits, make_job
 
 JOBS, PARALLEL, PROMPT, VOCABULARY = 512, 64, 100, 64

@@ -9,7 +9,7 @@ from batchmill import Request
 from batchmill.request import length_class
 from batchmill_worker.executor.generation import Generation, Rules
 from batchmill_worker.executor.job import Job
-from batchmill_worker.executor.sampling import Sampler
+from batchmill_worker.executor.sampling.sampler import Sampler
 
 
 def made_up_logits(rows: int, vocabulary: int, slope: float) -> np.ndarray:

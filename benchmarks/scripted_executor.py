@@ -5,8 +5,8 @@ from contextlib import suppress
 from multiprocessing.connection import Connection
 
 from batchmill.attempt import Outcome, Reply
-from batchmill_worker import child
-from batchmill_worker.executor.protocol import Ready, Report, Sizes
+from batchmill_worker.protocol import Ready, Report, Sizes
+from batchmill_worker.supervision import child
 
 TOKENS = 128
 

@@ -16,8 +16,8 @@ from pathlib import Path
 
 from batchmill import Request
 from batchmill.request import budget_of
-from batchmill_worker.executor import llama
-from batchmill_worker.executor.machine import usable_cores
+from batchmill_worker.executor.llama import bindings as llama
+from batchmill_worker.executor.llama.machine import usable_cores
 from batchmill_worker.models import resolve_model
 from benchmarks import chart, engines, limits, workloads
 from benchmarks.engines import Run

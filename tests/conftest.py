@@ -6,7 +6,7 @@ from hypothesis import HealthCheck, settings
 
 from batchmill import Client
 from batchmill.store.db.database import Database
-from batchmill_worker.executor import llama
+from batchmill_worker.executor.llama import bindings as llama
 from tests.support.commands import Shell
 from tests.support.servers import PostgresServer, RedisServer
 from tests.support.tiny_models import write_random_model

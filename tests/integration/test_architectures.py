@@ -4,7 +4,8 @@ import random
 
 import pytest
 
-from batchmill_worker.executor import drafts, llama
+from batchmill_worker.executor.llama import bindings as llama
+from batchmill_worker.executor.scheduling import speculation as drafts
 from tests.support.architectures import WINDOW, WRITERS
 from tests.support.executors import Executor, assert_greedy, assignment, in_legs, token_ids
 from tests.support.tiny_models import END_OF_TEXT, EOS, TURN

@@ -6,8 +6,8 @@ import random
 import numpy as np
 import pytest
 
-from batchmill_worker.executor import llama
 from batchmill_worker.executor.errors import SetupError
+from batchmill_worker.executor.llama import bindings as llama
 from tests.support.executors import Executor, assert_greedy, summary, token_ids
 from tests.support.tiny_models import END_OF_TEXT, EOS, TURN, Vocab, write_random_model
 

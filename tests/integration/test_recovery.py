@@ -10,7 +10,7 @@ from batchmill import DatabaseError, JobFailedError, JobRestartedError
 from batchmill.store.db.database import Database
 from batchmill.store.queue import claims, leases, outcomes
 from batchmill.store.read import progress, results
-from batchmill_worker import liveness
+from batchmill_worker.loop import liveness
 from tests.support.commands import wait_until
 from tests.support.stores import add_batch, checkpoint, query, saved_tokens, success, worker
 
@@ -164,7 +164,9 @@ def test_a_worker_frozen_inside_a_transaction_loses_its_locks_with_its_lease(pos
 
 
 def test_a_process_is_taken_for_dead_only_when_that_is_certain():
-    program = "from batchmill_worker.liveness import *; print(this_process(), flush=True); input()"
+    program = (
+        "from batchmill_worker.loop.liveness import *; print(this_process(), flush=True); input()"
+    )
     with subprocess.Popen([sys.executable, "-c", program], stdin=-1, stdout=-1, text=True) as child:
         process = child.stdout.readline().strip()
         assert not liveness.is_dead(process)

@@ -6,10 +6,10 @@ import numpy as np
 
 from batchmill.attempt import Assignment
 from batchmill.request import parse_request
-from batchmill_worker.executor import llama
 from batchmill_worker.executor.backend import Chunk
+from batchmill_worker.executor.llama import bindings as llama
 from batchmill_worker.executor.process import set_up
-from batchmill_worker.executor.protocol import Options, Setup, Sizes
+from batchmill_worker.protocol import Options, Setup, Sizes
 
 
 def assignment(request, job_id="job", **defaults):

@@ -9,7 +9,7 @@ import numpy as np
 from batchmill import Request
 from batchmill_worker.executor.generation import Generation, Rules
 from batchmill_worker.executor.job import Job
-from batchmill_worker.executor.sampling import Sampler
+from batchmill_worker.executor.sampling.sampler import Sampler
 
 VOCABULARY = 16
 PIECES = [f"{token:x}".encode() for token in range(VOCABULARY)]

@@ -2,7 +2,7 @@ import pynvml
 import pytest
 
 from batchmill import InputError
-from batchmill_worker import devices
+from batchmill_worker.supervision import devices
 from tests.support.probe import fake_nvml
 
 A, B, C = "GPU-aaaa", "GPU-bbbb", "GPU-cccc"

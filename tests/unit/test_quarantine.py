@@ -2,8 +2,8 @@ import pytest
 
 from batchmill.attempt import Assignment, Outcome
 from batchmill.result import Failure
-from batchmill_worker.executor.protocol import Report
-from batchmill_worker.quarantine import RETRY_BUDGET, Quarantine
+from batchmill_worker.protocol import Report
+from batchmill_worker.supervision.quarantine import RETRY_BUDGET, Quarantine
 from tests.support.stores import checkpoint
 
 

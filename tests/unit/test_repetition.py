@@ -3,7 +3,12 @@ from array import array
 
 import pytest
 
-from batchmill_worker.executor.repetition import LONGEST_BLOCK, REPEATS, SPAN, RepetitionGuard
+from batchmill_worker.executor.output.repetition import (
+    LONGEST_BLOCK,
+    REPEATS,
+    SPAN,
+    RepetitionGuard,
+)
 
 
 def ended_at(tokens):

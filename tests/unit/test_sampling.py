@@ -5,10 +5,11 @@ import numpy as np
 import pytest
 
 from batchmill import Request
-from batchmill_worker.executor import distribution, sampling
-from batchmill_worker.executor.columns import top_tokens
-from batchmill_worker.executor.distribution import uniform
-from batchmill_worker.executor.sampling import Chooser, Sampler
+from batchmill_worker.executor.sampling import distribution
+from batchmill_worker.executor.sampling import sampler as sampling
+from batchmill_worker.executor.sampling.columns import top_tokens
+from batchmill_worker.executor.sampling.distribution import uniform
+from batchmill_worker.executor.sampling.sampler import Chooser, Sampler
 
 # A prime, so that the last row of the columns is not full.
 LOGITS = np.random.default_rng(1).normal(0, 2.5, 1511).astype(np.float32)

@@ -5,7 +5,7 @@ import pytest
 
 from batchmill.attempt import join_stretches
 from batchmill_worker.executor.engine import Engine
-from batchmill_worker.executor.protocol import Sizes
+from batchmill_worker.protocol import Sizes
 from tests.support.executors import token_ids
 from tests.support.scripted_backend import ScriptedBackend, expected_reply, job
 

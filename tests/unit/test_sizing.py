@@ -5,9 +5,9 @@ import psutil
 import pytest
 
 from batchmill_worker.executor.errors import SetupError
-from batchmill_worker.executor.machine import Machine, memory_limit, usable_cores
-from batchmill_worker.executor.protocol import Options, Sizes
-from batchmill_worker.executor.sizing import Footprint, choose_sizes
+from batchmill_worker.executor.llama.machine import Machine, memory_limit, usable_cores
+from batchmill_worker.executor.llama.sizing import Footprint, choose_sizes
+from batchmill_worker.protocol import Options, Sizes
 
 
 def sizes(*, gpu=False, fits=1_000_000, trained=8192, state=0, **options):

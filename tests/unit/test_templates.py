@@ -4,10 +4,10 @@ from datetime import UTC, datetime
 
 import pytest
 
-from batchmill_worker.executor import sandbox
 from batchmill_worker.executor.errors import JobError
-from batchmill_worker.executor.markers import find_turn_markers
-from batchmill_worker.executor.template import ChatTemplate
+from batchmill_worker.executor.prompt import sandbox
+from batchmill_worker.executor.prompt.markers import find_turn_markers
+from batchmill_worker.executor.prompt.template import ChatTemplate
 
 HELLO = [{"role": "user", "content": "hi"}]
 FOREVER = "{% for a in range(99999) %}{% for b in range(99999) %}{% endfor %}{% endfor %}"

@@ -1,7 +1,7 @@
 import pytest
 
-from batchmill_worker.executor.template import ChatTemplate
-from batchmill_worker.executor.thinking import ThinkingFormat, find_thinking_format
+from batchmill_worker.executor.prompt.reasoning_format import ThinkingFormat, find_thinking_format
+from batchmill_worker.executor.prompt.template import ChatTemplate
 
 THINK = ThinkingFormat("<think>", "</think>", "\n\n")
 

@@ -1,7 +1,7 @@
 import pytest
 
-from batchmill_worker.executor.markers import find_turn_markers
-from batchmill_worker.executor.template import ChatTemplate
+from batchmill_worker.executor.prompt.markers import find_turn_markers
+from batchmill_worker.executor.prompt.template import ChatTemplate
 from tests.support.tiny_models import CHANNELS, CHATML
 
 

@@ -16,8 +16,8 @@ from celery.worker import WorkController, state
 from batchmill.broker import TICKET_TASK, Broker, queue_name
 from batchmill.errors import BrokerError, DatabaseUnavailableError
 from batchmill.settings import load_settings
-from batchmill_worker.feed import Feed
-from batchmill_worker.holdings import Claim
+from batchmill_worker.loop.in_flight import Claim
+from batchmill_worker.loop.worker_loop import Feed
 
 _STOP_SECONDS = 1.5
 _PASS_ON_SECONDS = 0.03

@@ -12,7 +12,7 @@ from batchmill.request import RequestLike, parse_each
 from batchmill_worker.executor.errors import JobError, SetupError
 
 if TYPE_CHECKING:
-    from batchmill_worker.executor.prompt import PromptBuilder
+    from batchmill_worker.executor.prompt.builder import PromptBuilder
 
 
 def count_tokens(
@@ -39,8 +39,8 @@ def count_tokens(
 @contextmanager
 def open_prompt_builder(model: str, chat_template: str | None = None) -> Iterator[PromptBuilder]:
     # Imported here, so that a worker's own process never loads llama.cpp, nor CUDA with it.
-    from batchmill_worker.executor.llama import Model
-    from batchmill_worker.executor.prompt import PromptBuilder
+    from batchmill_worker.executor.llama.bindings import Model
+    from batchmill_worker.executor.prompt.builder import PromptBuilder
     from batchmill_worker.models import resolve_model
 
     path = resolve_model(model).path

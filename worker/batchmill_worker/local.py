@@ -8,7 +8,7 @@ from functools import partial
 from batchmill.errors import DatabaseUnavailableError
 from batchmill.result import BatchStatus
 from batchmill.store.read import progress
-from batchmill_worker.feed import Feed
+from batchmill_worker.loop.worker_loop import Feed
 
 # Each look takes a core from a step on a CPU.
 _WATCH_SECONDS = 0.5

@@ -9,7 +9,7 @@ from prometheus_client.registry import Collector
 
 from batchmill.errors import InputError
 from batchmill.result import Status
-from batchmill_worker.feed import Feed
+from batchmill_worker.loop.worker_loop import Feed
 
 
 class _FeedCollector(Collector):

@@ -12,10 +12,10 @@ from batchmill.store.db.database import Database
 from batchmill.store.queue import claims
 from batchmill.store.queue.changes import Ended
 from batchmill_worker.celery_app import TicketDesk
-from batchmill_worker.feed import Feed
+from batchmill_worker.config import Post, start_executor
+from batchmill_worker.loop.outage import Outage
+from batchmill_worker.loop.worker_loop import Feed
 from batchmill_worker.metrics import serve_metrics
-from batchmill_worker.outage import Outage
-from batchmill_worker.startup import Post, start_executor
 
 logger = logging.getLogger(__name__)
 

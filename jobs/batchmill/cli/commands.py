@@ -93,8 +93,8 @@ def run(
     from batchmill.cli.run import run_file
     from batchmill.exports.export import Export
     from batchmill.settings import load_settings
-    from batchmill_worker.executor.protocol import Options
-    from batchmill_worker.startup import plan_posts
+    from batchmill_worker.config import plan_posts
+    from batchmill_worker.protocol import Options
 
     alias = _alias(model, alias)
     source = _input_file(file, alias, defaults, reading, schema)
@@ -163,10 +163,10 @@ def worker(
     """Serve one model's jobs until Ctrl-C or SIGTERM."""
     _require_worker_extra("worker")
     from batchmill.settings import load_settings
-    from batchmill_worker.executor.protocol import Options
-    from batchmill_worker.rack import serve_all
+    from batchmill_worker.config import plan_posts
+    from batchmill_worker.launcher import serve_all
+    from batchmill_worker.protocol import Options
     from batchmill_worker.service import Service, check_servers, serve
-    from batchmill_worker.startup import plan_posts
 
     start_logging(timestamps=True)
     settings = load_settings(**given)
@@ -222,8 +222,8 @@ def extend(
     from batchmill.cli.run import extend_here
     from batchmill.exports.export import Export
     from batchmill.settings import load_settings
-    from batchmill_worker.executor.protocol import Options
-    from batchmill_worker.startup import plan_posts
+    from batchmill_worker.config import plan_posts
+    from batchmill_worker.protocol import Options
 
     plan = partial(plan_posts, load_settings(**given), model, options=Options(**executor), gpu=gpu)
     with _database(given) as database:

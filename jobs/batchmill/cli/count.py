@@ -14,7 +14,7 @@ from batchmill.request import Request, budget_of
 from batchmill.store.submit.spool import Spool
 
 if TYPE_CHECKING:
-    from batchmill_worker.executor.prompt import PromptBuilder
+    from batchmill_worker.executor.prompt.builder import PromptBuilder
 
 
 @dataclass(slots=True)

@@ -18,11 +18,11 @@ from batchmill.store.read import progress, results
 from batchmill.store.submit import submissions
 from batchmill.store.submit.spool import Spool
 from batchmill.store.submit.submissions import Terms
-from batchmill_worker.executor.protocol import Options
-from batchmill_worker.feed import Feed
+from batchmill_worker.config import Post, start_executor
 from batchmill_worker.local import work_until_done
-from batchmill_worker.startup import Post, start_executor
-from batchmill_worker.supervisor import Supervisor
+from batchmill_worker.loop.worker_loop import Feed
+from batchmill_worker.protocol import Options
+from batchmill_worker.supervision.supervisor import Supervisor
 
 _NOTHING_LEFT = "nothing was left to do"
 

@@ -59,7 +59,7 @@ def count_samples():
 
 
 def pretend_cuda():
-    from batchmill_worker.executor import llama
+    from batchmill_worker.executor.llama import bindings as llama
 
     pins = os.environ["CUDA_VISIBLE_DEVICES"].split(",")
     llama.detect_gpus = lambda: [SimpleNamespace(name=p, free_bytes=lambda: 2**30) for p in pins]

@@ -4,15 +4,15 @@ from collections.abc import Collection, Iterable
 
 from batchmill.attempt import AttemptKey, Checkpoint, Outcome
 from batchmill_worker.executor.backend import Backend, Chunk, Logits
-from batchmill_worker.executor.cache import Cache
-from batchmill_worker.executor.drafts import draft
 from batchmill_worker.executor.errors import JobError
 from batchmill_worker.executor.job import Job
-from batchmill_worker.executor.policy import Step, StepPolicy
-from batchmill_worker.executor.protocol import Sizes
-from batchmill_worker.executor.sampling import Chooser, Draw
-from batchmill_worker.executor.scheduler import Scheduler
-from batchmill_worker.executor.sequence import Sequence
+from batchmill_worker.executor.sampling.sampler import Chooser, Draw
+from batchmill_worker.executor.scheduling.prefix_cache import Cache
+from batchmill_worker.executor.scheduling.scheduler import Scheduler
+from batchmill_worker.executor.scheduling.sequence import Sequence
+from batchmill_worker.executor.scheduling.speculation import draft
+from batchmill_worker.executor.scheduling.step_policy import Step, StepPolicy
+from batchmill_worker.protocol import Sizes
 
 
 class Engine:

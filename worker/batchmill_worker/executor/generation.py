@@ -12,13 +12,13 @@ import numpy as np
 from batchmill.attempt import OUT_OF_ROOM, Reply
 from batchmill.result import FinishReason, StopCause
 from batchmill_worker.executor.backend import Logits
-from batchmill_worker.executor.constraint import Constraint, keep_only
-from batchmill_worker.executor.penalties import Penalties
-from batchmill_worker.executor.reasoning import Splitter
-from batchmill_worker.executor.repetition import RepetitionGuard
-from batchmill_worker.executor.sampling import Draw, Sampler, check_finite
-from batchmill_worker.executor.scores import score
-from batchmill_worker.executor.transcript import Transcript
+from batchmill_worker.executor.output.reasoning import Splitter
+from batchmill_worker.executor.output.repetition import RepetitionGuard
+from batchmill_worker.executor.output.transcript import Transcript
+from batchmill_worker.executor.sampling.constraint import Constraint, keep_only
+from batchmill_worker.executor.sampling.logprobs import score
+from batchmill_worker.executor.sampling.penalties import Penalties
+from batchmill_worker.executor.sampling.sampler import Draw, Sampler, check_finite
 
 
 @dataclass(frozen=True, slots=True)

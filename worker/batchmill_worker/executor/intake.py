@@ -12,19 +12,19 @@ from pydantic import ValidationError
 
 from batchmill.attempt import Assignment, Outcome, choice_seed
 from batchmill.request import Request, budget_of, length_class, structure_of, top_logprobs_of
-from batchmill_worker.executor import logprobs
-from batchmill_worker.executor.constraint import Constraint, Grammars
 from batchmill_worker.executor.errors import JobError
 from batchmill_worker.executor.generation import Generation, Rules
 from batchmill_worker.executor.job import Job
-from batchmill_worker.executor.penalties import Penalties, has_penalties
-from batchmill_worker.executor.prompt import Prompt, PromptBuilder
-from batchmill_worker.executor.reasoning import Splitter, Tags
-from batchmill_worker.executor.sampling import Sampler
-from batchmill_worker.executor.scores import PromptScores
+from batchmill_worker.executor.output import logprobs_json as logprobs
+from batchmill_worker.executor.output.reasoning import Splitter, Tags
+from batchmill_worker.executor.prompt.builder import Prompt, PromptBuilder
+from batchmill_worker.executor.sampling.constraint import Constraint, Grammars
+from batchmill_worker.executor.sampling.logprobs import PromptScores
+from batchmill_worker.executor.sampling.penalties import Penalties, has_penalties
+from batchmill_worker.executor.sampling.sampler import Sampler
 
 if TYPE_CHECKING:
-    from batchmill_worker.executor.llama import Vocabulary
+    from batchmill_worker.executor.llama.bindings import Vocabulary
 
 
 class Prepared(NamedTuple):

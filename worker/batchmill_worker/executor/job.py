@@ -9,7 +9,7 @@ from dataclasses import dataclass, replace
 from batchmill.attempt import AttemptKey, Checkpoint, Outcome, Reply
 from batchmill.result import Failure
 from batchmill_worker.executor.generation import Generation
-from batchmill_worker.executor.scores import PromptScores
+from batchmill_worker.executor.sampling.logprobs import PromptScores
 
 
 @dataclass(slots=True, eq=False)

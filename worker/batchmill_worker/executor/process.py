@@ -13,13 +13,13 @@ from queue import SimpleQueue
 from typing import NoReturn
 
 from batchmill.attempt import Assignment
-from batchmill_worker.executor import llama
 from batchmill_worker.executor.engine import Engine
 from batchmill_worker.executor.errors import CUDA_ADVICE, SetupError
 from batchmill_worker.executor.intake import Intake, Prepared
-from batchmill_worker.executor.machine import this_machine
-from batchmill_worker.executor.protocol import Ready, Refused, Report, Setup, Withdrawal
-from batchmill_worker.executor.sizing import choose_sizes
+from batchmill_worker.executor.llama import bindings as llama
+from batchmill_worker.executor.llama.machine import this_machine
+from batchmill_worker.executor.llama.sizing import choose_sizes
+from batchmill_worker.protocol import Ready, Refused, Report, Setup, Withdrawal
 
 _REPORT_SECONDS = 0.5
 # The longest that a step waits for the interpreter when a lull ends.

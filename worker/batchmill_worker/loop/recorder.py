@@ -7,11 +7,11 @@ from batchmill.errors import DatabaseUnavailableError
 from batchmill.store.db.database import Database
 from batchmill.store.queue import outcomes
 from batchmill.store.queue.changes import Ended
-from batchmill_worker.activity import Activity
-from batchmill_worker.executor.protocol import Report
-from batchmill_worker.holdings import Holdings
-from batchmill_worker.outage import Outage
-from batchmill_worker.supervisor import Supervisor
+from batchmill_worker.loop.activity import Activity
+from batchmill_worker.loop.in_flight import Holdings
+from batchmill_worker.loop.outage import Outage
+from batchmill_worker.protocol import Report
+from batchmill_worker.supervision.supervisor import Supervisor
 
 
 class Recorder:

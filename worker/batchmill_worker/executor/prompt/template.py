@@ -9,7 +9,7 @@ from typing import Any
 from jinja2 import Template
 
 from batchmill_worker.executor.errors import JobError
-from batchmill_worker.executor.sandbox import LimitError, compile_template, run_template
+from batchmill_worker.executor.prompt.sandbox import LimitError, compile_template, run_template
 
 Chat = Sequence[Mapping[str, str]]
 

@@ -4,7 +4,7 @@ from collections import deque
 
 import numpy as np
 
-from batchmill_worker.executor.sequence import Sequence
+from batchmill_worker.executor.scheduling.sequence import Sequence
 
 # Until replies have proved long, budgets leave this share of the slots in use, and this many.
 _LEAST_SHARE, _LEAST_SLOTS = 1 / 4, 8

@@ -2,8 +2,8 @@
 
 from collections.abc import Collection
 
-from batchmill_worker.executor.reasoning import Splitter
-from batchmill_worker.executor.text import TextStream
+from batchmill_worker.executor.output.reasoning import Splitter
+from batchmill_worker.executor.output.text import TextStream
 
 
 class Transcript:

@@ -3,8 +3,8 @@
 from typing import NamedTuple
 
 from batchmill_worker.executor.errors import SetupError
-from batchmill_worker.executor.machine import Machine
-from batchmill_worker.executor.protocol import DEFAULT_BATCH_SIZE, Options, Sizes
+from batchmill_worker.executor.llama.machine import Machine
+from batchmill_worker.protocol import DEFAULT_BATCH_SIZE, Options, Sizes
 
 _PARALLEL = 64
 # A GPU is the worker's own. Main memory is shared with others.

@@ -4,13 +4,13 @@ import logging
 from dataclasses import dataclass, replace
 
 from batchmill.settings import Settings
-from batchmill_worker import devices
 from batchmill_worker.executor.errors import CUDA_ADVICE
-from batchmill_worker.executor.machine import usable_cores
-from batchmill_worker.executor.protocol import Options, Ready, Setup
+from batchmill_worker.executor.llama.machine import usable_cores
 from batchmill_worker.models import ModelFile, resolve_model
 from batchmill_worker.models.fingerprint import with_template
-from batchmill_worker.supervisor import Supervisor
+from batchmill_worker.protocol import Options, Ready, Setup
+from batchmill_worker.supervision import devices
+from batchmill_worker.supervision.supervisor import Supervisor
 
 logger = logging.getLogger(__name__)
 

@@ -4,7 +4,8 @@ import re
 from collections.abc import Collection, Iterable
 from dataclasses import dataclass
 
-from batchmill_worker.executor.template import (
+from batchmill_worker.executor.prompt.reasoning_format import find_thinking_format
+from batchmill_worker.executor.prompt.template import (
     ANSWER,
     FOLLOW_UP,
     QUESTION,
@@ -12,7 +13,6 @@ from batchmill_worker.executor.template import (
     ChatTemplate,
     between,
 )
-from batchmill_worker.executor.thinking import find_thinking_format
 
 # What a marker looks like where the vocabulary has no token for it.
 _TAG = r"<[^<>\s]+>|\[[A-Z_/]+\]"

@@ -17,8 +17,8 @@ from llama_cpp._ggml import libggml
 
 from batchmill_worker.executor.backend import Chunk, Logits
 from batchmill_worker.executor.errors import SetupError
-from batchmill_worker.executor.protocol import KvType, Sizes
-from batchmill_worker.executor.sizing import MAX_SLOTS, Footprint, slots_for
+from batchmill_worker.executor.llama.sizing import MAX_SLOTS, Footprint, slots_for
+from batchmill_worker.protocol import KvType, Sizes
 
 # The binding's own annotations do not describe its opaque pointers.
 lib: Any = llama_cpp

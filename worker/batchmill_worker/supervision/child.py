@@ -15,7 +15,7 @@ from multiprocessing import Pipe
 
 from batchmill.attempt import Assignment
 from batchmill.errors import ModelError
-from batchmill_worker.executor.protocol import Ready, Refused, Report, Setup, Withdrawal
+from batchmill_worker.protocol import Ready, Refused, Report, Setup, Withdrawal
 
 # -P keeps the current folder, with whatever modules it holds, off the import path.
 _COMMAND = [sys.executable, "-P", "-m", "batchmill_worker.executor"]

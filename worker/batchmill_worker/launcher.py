@@ -13,12 +13,12 @@ from dataclasses import replace
 
 from batchmill.cli.terminal import interrupt_once, start_logging
 from batchmill.errors import BatchmillError, InputError, ModelError
+from batchmill_worker.config import Post
 from batchmill_worker.service import Service, serve
-from batchmill_worker.startup import Post
 
 logger = logging.getLogger(__name__)
 
-_COMMAND = [sys.executable, "-P", "-m", "batchmill_worker.rack"]
+_COMMAND = [sys.executable, "-P", "-m", "batchmill_worker.launcher"]
 _REFUSED = 2
 _RESTART_SECONDS = 2
 _STOP_SECONDS = 9.5

@@ -4,7 +4,7 @@ import time
 from collections import Counter, deque
 
 from batchmill.result import Status
-from batchmill_worker.executor.protocol import Report
+from batchmill_worker.protocol import Report
 
 _RATE_SECONDS = 10
 

@@ -9,9 +9,9 @@ from typing import Self
 from batchmill.attempt import Assignment, AttemptKey, Outcome
 from batchmill.errors import ModelError
 from batchmill.result import Failure
-from batchmill_worker.child import Child, ExecutorDiedError
-from batchmill_worker.executor.protocol import Ready, Report, Setup, Withdrawal
-from batchmill_worker.quarantine import Quarantine
+from batchmill_worker.protocol import Ready, Report, Setup, Withdrawal
+from batchmill_worker.supervision.child import Child, ExecutorDiedError
+from batchmill_worker.supervision.quarantine import Quarantine
 
 logger = logging.getLogger(__name__)
 

@@ -1,8 +1,8 @@
 """The shape of each step."""
 
 from batchmill_worker.executor.backend import Backend
-from batchmill_worker.executor.cache import Cache
-from batchmill_worker.executor.sequence import Sequence
+from batchmill_worker.executor.scheduling.prefix_cache import Cache
+from batchmill_worker.executor.scheduling.sequence import Sequence
 
 # Longer runs go first, but for this many tokens at a stretch; then every sequence gets its turn.
 _STRETCH = 4096

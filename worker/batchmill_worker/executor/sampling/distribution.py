@@ -11,7 +11,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from batchmill_worker.executor.backend import Logits, Tokens
-from batchmill_worker.executor.columns import Columns, top_tokens
+from batchmill_worker.executor.sampling.columns import Columns, top_tokens
 
 # Each succeeds with a chance of at least one in the columns' depth, so 2% of rows fail them all.
 _TRIALS = 128

@@ -11,7 +11,7 @@ import numpy as np
 
 from batchmill_worker.executor.generation import Generation
 from batchmill_worker.executor.job import Job
-from batchmill_worker.executor.scores import record_type
+from batchmill_worker.executor.sampling.logprobs import record_type
 
 Spell = Callable[[int], bytes]
 

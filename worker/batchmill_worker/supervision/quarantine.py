@@ -1,7 +1,7 @@
 """Which jobs an executor is given after it has died, so that only the guilty one fails."""
 
 from batchmill.attempt import Assignment, AttemptKey, Checkpoint
-from batchmill_worker.executor.protocol import Report
+from batchmill_worker.protocol import Report
 
 # A job fails once the executor has died this often in a row with that job alone and no progress.
 RETRY_BUDGET = 3

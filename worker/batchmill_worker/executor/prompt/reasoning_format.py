@@ -5,7 +5,13 @@ from collections.abc import Collection
 from dataclasses import dataclass, field
 from typing import Literal
 
-from batchmill_worker.executor.template import ANSWER, QUESTION, THOUGHT, ChatTemplate, between
+from batchmill_worker.executor.prompt.template import (
+    ANSWER,
+    QUESTION,
+    THOUGHT,
+    ChatTemplate,
+    between,
+)
 
 Phase = Literal["undecided", "thinking", "answer"]
 

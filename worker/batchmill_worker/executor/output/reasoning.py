@@ -11,9 +11,9 @@ from collections.abc import Mapping
 from functools import cached_property
 from typing import Literal
 
-from batchmill_worker.executor.markers import any_of
-from batchmill_worker.executor.text import TextStream
-from batchmill_worker.executor.thinking import Phase, ThinkingFormat
+from batchmill_worker.executor.output.text import TextStream
+from batchmill_worker.executor.prompt.markers import any_of
+from batchmill_worker.executor.prompt.reasoning_format import Phase, ThinkingFormat
 
 _BLANK = " \t\r\n"
 _FIRST_SPECIAL = 256

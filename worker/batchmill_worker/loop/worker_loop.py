@@ -12,13 +12,13 @@ from batchmill.errors import DatabaseUnavailableError
 from batchmill.store.db.database import Database
 from batchmill.store.queue import claims, controls, leases, removal
 from batchmill.store.queue.changes import Ended
-from batchmill_worker import liveness
-from batchmill_worker.activity import Activity
-from batchmill_worker.holdings import Claim, Holdings
-from batchmill_worker.outage import Outage
-from batchmill_worker.recorder import Recorder
-from batchmill_worker.startup import Post
-from batchmill_worker.supervisor import Supervisor
+from batchmill_worker.config import Post
+from batchmill_worker.loop import liveness
+from batchmill_worker.loop.activity import Activity
+from batchmill_worker.loop.in_flight import Claim, Holdings
+from batchmill_worker.loop.outage import Outage
+from batchmill_worker.loop.recorder import Recorder
+from batchmill_worker.supervision.supervisor import Supervisor
 
 logger = logging.getLogger(__name__)
 

@@ -11,8 +11,8 @@ import numpy as np
 
 from batchmill.request import Request
 from batchmill_worker.executor.backend import Logits, Tokens
-from batchmill_worker.executor.distribution import Filters, Key, draw
 from batchmill_worker.executor.errors import JobError
+from batchmill_worker.executor.sampling.distribution import Filters, Key, draw
 
 # Below this, dividing by the temperature overflows, and the outcome is the top token anyway.
 _GREEDY_BELOW = 1e-5

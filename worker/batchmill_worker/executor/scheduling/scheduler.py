@@ -4,12 +4,12 @@ from bisect import insort
 from collections.abc import Collection
 from itertools import count
 
-from batchmill_worker.executor.cache import Cache, Match
-from batchmill_worker.executor.forecast import Forecast
 from batchmill_worker.executor.job import Job
-from batchmill_worker.executor.policy import Step, StepPolicy, tokens_in
-from batchmill_worker.executor.scores import PromptScores
-from batchmill_worker.executor.sequence import Sequence
+from batchmill_worker.executor.sampling.logprobs import PromptScores
+from batchmill_worker.executor.scheduling.admission import Forecast
+from batchmill_worker.executor.scheduling.prefix_cache import Cache, Match
+from batchmill_worker.executor.scheduling.sequence import Sequence
+from batchmill_worker.executor.scheduling.step_policy import Step, StepPolicy, tokens_in
 
 # A sequence waits for a prefix that another is computing, unless that is under this share of it.
 _NOT_WORTH_WAITING = 1 / 32

@@ -11,12 +11,12 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 
 from batchmill.request import Request, structure_of
 from batchmill_worker.executor.errors import JobError
-from batchmill_worker.executor.markers import any_of, find_turn_markers
-from batchmill_worker.executor.template import ChatTemplate
-from batchmill_worker.executor.thinking import Phase, find_thinking_format
+from batchmill_worker.executor.prompt.markers import any_of, find_turn_markers
+from batchmill_worker.executor.prompt.reasoning_format import Phase, find_thinking_format
+from batchmill_worker.executor.prompt.template import ChatTemplate
 
 if TYPE_CHECKING:
-    from batchmill_worker.executor.llama import Vocabulary
+    from batchmill_worker.executor.llama.bindings import Vocabulary
 
 _SCHEMA_NOTE = "Reply with JSON that matches this schema:"
 

@@ -12,9 +12,9 @@ from functools import cache
 import numpy as np
 
 from batchmill_worker.executor.backend import Logits
-from batchmill_worker.executor.cache import common_length
-from batchmill_worker.executor.columns import top_tokens
-from batchmill_worker.executor.sampling import check_finite
+from batchmill_worker.executor.sampling.columns import top_tokens
+from batchmill_worker.executor.sampling.sampler import check_finite
+from batchmill_worker.executor.scheduling.prefix_cache import common_length
 
 # OpenAI's stand-in for "never". JSON has no infinity.
 _FLOOR = -9999.0

@@ -1,0 +1,1 @@
+"""Turn a request into token ids."""

@@ -1,0 +1,1 @@
+"""Which sequences run in each step, and where their tokens lie in the KV cache."""

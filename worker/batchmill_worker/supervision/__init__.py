@@ -1,0 +1,1 @@
+"""Start the executor process on its devices, and keep it running."""
