@@ -8,7 +8,7 @@ from itertools import pairwise
 from pathlib import Path
 
 from batchmill import Request
-from batchmill_worker.executor.llama import bindings as llama
+from batchmill_worker.executor.llama import bindings
 from batchmill_worker.executor.llama.machine import usable_cores
 from batchmill_worker.executor.prompt.builder import PromptBuilder
 from batchmill_worker.executor.scheduling.prefix_cache import common_length
@@ -18,7 +18,7 @@ _PARALLEL = 64
 
 
 def tokenize(model_path: Path, requests: list[Request]) -> list[array]:
-    with closing(llama.Model(model_path, vocabulary_only=True)) as model:
+    with closing(bindings.Model(model_path, vocabulary_only=True)) as model:
         builder = PromptBuilder(model.vocabulary, model.chat_template)
         return [builder.build(request).tokens for request in requests]
 

@@ -16,7 +16,7 @@ from pathlib import Path
 
 from batchmill import Request
 from batchmill.request import budget_of
-from batchmill_worker.executor.llama import bindings as llama
+from batchmill_worker.executor.llama import bindings
 from batchmill_worker.executor.llama.machine import usable_cores
 from batchmill_worker.models import resolve_model
 from benchmarks import chart, engines, limits, workloads
@@ -51,7 +51,7 @@ def parse_arguments() -> argparse.Namespace:
 
 
 def hardware() -> str:
-    return " + ".join(gpu.name for gpu in llama.detect_gpus()) or f"{usable_cores()} CPU cores"
+    return " + ".join(gpu.name for gpu in bindings.detect_gpus()) or f"{usable_cores()} CPU cores"
 
 
 def best_server(server: Server, requests: list[Request], file: Path, kept: Path | None) -> Server:

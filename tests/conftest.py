@@ -6,7 +6,7 @@ from hypothesis import HealthCheck, settings
 
 from batchmill import Client
 from batchmill.store.db.database import Database
-from batchmill_worker.executor.llama import bindings as llama
+from batchmill_worker.executor.llama import bindings
 from tests.support.commands import Shell
 from tests.support.servers import PostgresServer, RedisServer
 from tests.support.tiny_models import write_random_model
@@ -97,11 +97,11 @@ def fleet(postgres_url, broker_url, tmp_path):
 @pytest.fixture
 def steps(monkeypatch):
     """The number of tokens in each step that llama.cpp is given."""
-    sizes, decode = [], llama.Context.decode
+    sizes, decode = [], bindings.Context.decode
 
     def counting(context, chunks):
         sizes.append(sum(len(chunk.tokens) for chunk in chunks))
         return decode(context, chunks)
 
-    monkeypatch.setattr(llama.Context, "decode", counting)
+    monkeypatch.setattr(bindings.Context, "decode", counting)
     return sizes

@@ -1,8 +1,8 @@
 """Celery and Redis, as producers and workers share them.
 
-SQL is the record, and nothing here is needed to keep a job. A message is a ticket for a share of
-one model's waiting jobs. Tickets carry nothing and are interchangeable, so Redis stays small and
-a lost or repeated one does no harm.
+SQL is the record, and nothing here is needed to keep a job. A wake-up message tells one worker to
+claim some of a model's waiting jobs. It carries nothing, so Redis stays small and a lost or
+repeated one does no harm.
 """
 
 import ssl
@@ -20,7 +20,7 @@ from redis.retry import Retry
 
 from batchmill.errors import BrokerError, InputError
 
-TICKET_TASK = "batchmill.ticket"
+WAKE_UP_TASK = "batchmill.ticket"
 # The topic whose messages list all the jobs that have ended.
 EVERY_JOB = "ended"
 _KEY_PREFIX = "batchmill:"
@@ -54,13 +54,13 @@ class Broker:
         with self._reporting():
             self._redis.ping()
 
-    def issue_ticket(self, model: str) -> None:
-        """Make sure that a ticket for `model` is out. One that still waits will do."""
+    def send_wake_up(self, model: str) -> None:
+        """Make sure that a wake-up message for `model` is out. One that still waits will do."""
         queue = queue_name(model)
         with self._reporting():
             if not self._redis.llen(_KEY_PREFIX + queue):
                 self.app.send_task(
-                    TICKET_TASK, queue=queue, ignore_result=True, add_to_parent=False
+                    WAKE_UP_TASK, queue=queue, ignore_result=True, add_to_parent=False
                 )
 
     def announce(self, topics: Collection[str]) -> None:
@@ -158,7 +158,7 @@ def _celery_app(url: str) -> Celery:
     app.config_from_object({"broker_url": url}, force=True)
     options: dict[str, Any] = {
         "global_keyprefix": _KEY_PREFIX,
-        # Tickets are acknowledged on receipt, and work is recovered through SQL leases.
+        # Messages are acknowledged on receipt, and work is recovered through SQL leases.
         "ack_emulation": False,
         "socket_connect_timeout": _TIMEOUT_SECONDS,
         "max_retries": 0,

@@ -56,18 +56,18 @@ def test_run_on_all_gpus_shares_the_batch(shell, file, tiny_model, sqlite_url):
 @pytest.mark.parametrize("stop", ["terminate", "kill"])
 def test_gpu_all_supervises_one_worker_for_each_device(fleet, tiny_model, postgres_url, stop):
     log = fleet.folder / "calls"
-    rack = fleet.start_worker(tiny_model, "--gpu", "all", **TWO_GPUS, PROBE_LOG=log)
+    launcher = fleet.start_worker(tiny_model, "--gpu", "all", **TWO_GPUS, PROBE_LOG=log)
     both = ["GPU 0 (GPU-aaaa)", "GPU 1 (GPU-bbbb)"]
-    wait_until(lambda: rack.log.read_text().count("is ready") == 2)
+    wait_until(lambda: launcher.log.read_text().count("is ready") == 2)
     assert devices(postgres_url) == both
     if stop == "terminate":
-        psutil.Process(rack.pid).children()[0].kill()
-        wait_until(lambda: rack.log.read_text().count("is ready") == 3)
+        psutil.Process(launcher.pid).children()[0].kill()
+        wait_until(lambda: launcher.log.read_text().count("is ready") == 3)
         assert devices(postgres_url) == both
     assert log.read_text().count("nvmlInit") == 1
-    family = psutil.Process(rack.pid).children(recursive=True)
-    getattr(rack, stop)()
-    assert rack.wait(10) == (0 if stop == "terminate" else -9)
+    family = psutil.Process(launcher.pid).children(recursive=True)
+    getattr(launcher, stop)()
+    assert launcher.wait(10) == (0 if stop == "terminate" else -9)
     wait_until(lambda: all(map(has_ended, family)))
     assert devices(postgres_url) == []
 

@@ -10,7 +10,7 @@ from urllib.request import ProxyHandler, build_opener
 
 from prometheus_client.parser import text_string_to_metric_families
 
-from batchmill.broker import TICKET_TASK, Broker, queue_name
+from batchmill.broker import WAKE_UP_TASK, Broker, queue_name
 from batchmill.store.db.database import Database
 from batchmill.store.queue import claims
 from tests.support import stores
@@ -162,8 +162,8 @@ def test_a_message_or_job_cannot_make_a_worker_load_anything(fleet, tiny_model, 
     log = fleet.folder / "calls"
     worker = fleet.start_worker(tiny_model, PROBE_LOG=log)
     with closing(Broker(broker_url)) as broker:
-        broker.app.send_task(TICKET_TASK, queue=queue_name("tiny"), serializer="pickle")
-        broker.app.send_task(TICKET_TASK, [str(tiny_model)], queue=queue_name("tiny"))
+        broker.app.send_task(WAKE_UP_TASK, queue=queue_name("tiny"), serializer="pickle")
+        broker.app.send_task(WAKE_UP_TASK, [str(tiny_model)], queue=queue_name("tiny"))
     by_path = fleet.client.submit(["Hi"], model=str(tiny_model))
     assert fleet.client.enqueue("Hi", model="tiny", max_tokens=1).result(30).attempts == 1
     assert "Refusing to deserialize untrusted content" in worker.log.read_text()

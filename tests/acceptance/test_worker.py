@@ -7,7 +7,7 @@ import pytest
 import redis
 
 from batchmill import JobFailedError
-from batchmill.broker import TICKET_TASK, Broker, queue_name
+from batchmill.broker import WAKE_UP_TASK, Broker, queue_name
 from tests.support.commands import parse_jsonl, wait_until, write_jsonl
 from tests.support.tiny_models import write_scripted_model
 
@@ -69,8 +69,8 @@ def test_celery_sees_the_work_and_a_full_worker_leaves_tickets_to_others(
             return [task["name"] for task in tasks]
 
         # One task feeds the jobs that were claimed, and one waits for room.
-        wait_until(lambda: active() == [TICKET_TASK] * 2)
+        wait_until(lambda: active() == [WAKE_UP_TASK] * 2)
         for _ in range(3):
-            broker.app.send_task(TICKET_TASK, queue=queue_name("tiny"))
-        assert active() == [TICKET_TASK] * 2
+            broker.app.send_task(WAKE_UP_TASK, queue=queue_name("tiny"))
+        assert active() == [WAKE_UP_TASK] * 2
         assert server.llen("batchmill:model.tiny") >= 3

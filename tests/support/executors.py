@@ -7,7 +7,7 @@ import numpy as np
 from batchmill.attempt import Assignment
 from batchmill.request import parse_request
 from batchmill_worker.executor.backend import Chunk
-from batchmill_worker.executor.llama import bindings as llama
+from batchmill_worker.executor.llama import bindings
 from batchmill_worker.executor.process import set_up
 from batchmill_worker.protocol import Options, Setup, Sizes
 
@@ -64,16 +64,16 @@ def summary(reply):
 
 def logits_alone(model_path, tokens):
     """After each token, from a context that takes them one by one and holds nothing else."""
-    with closing(llama.Model(model_path)) as model:
+    with closing(bindings.Model(model_path)) as model:
         sizes = Sizes(parallel=1, context=2048, kv_cache=2048, threads=1)
-        with closing(llama.Context(model, sizes)) as context:
+        with closing(bindings.Context(model, sizes)) as context:
             steps = (Chunk(0, position, [token], 1) for position, token in enumerate(tokens))
             return np.array([context.decode([chunk])[0].copy() for chunk in steps], np.float64)
 
 
 def assert_greedy(model_path, prompt, reply, banned=()):
     """Each token is the best one, within rounding, for a sequence that has a context to itself."""
-    with closing(llama.Model(model_path, vocabulary_only=True)) as model:
+    with closing(bindings.Model(model_path, vocabulary_only=True)) as model:
         tokens = list(model.vocabulary.tokenize(prompt, parse_special=True))
     rows = logits_alone(model_path, tokens + token_ids(reply))[len(tokens) - 1 : -1]
     rows[:, list(banned)] = -np.inf

@@ -13,7 +13,7 @@ from typing import Any, Self
 from celery import Celery
 from celery.worker import WorkController, state
 
-from batchmill.broker import TICKET_TASK, Broker, queue_name
+from batchmill.broker import WAKE_UP_TASK, Broker, queue_name
 from batchmill.errors import BrokerError, DatabaseUnavailableError
 from batchmill.settings import load_settings
 from batchmill_worker.loop.in_flight import Claim
@@ -45,7 +45,7 @@ class TicketDesk:
         )
         # Pool threads look their task up in the default app. This process is batchmill's own.
         app.set_default()
-        self._task = app.task(name=TICKET_TASK, shared=False, lazy=False)(self._redeem)
+        self._task = app.task(name=WAKE_UP_TASK, shared=False, lazy=False)(self._redeem)
         self._controller = _Controller(
             app=app,
             hostname=f"batchmill@{feed.worker.id}",

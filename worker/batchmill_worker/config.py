@@ -16,7 +16,7 @@ logger = logging.getLogger(__name__)
 
 
 @dataclass(frozen=True, slots=True)
-class Post:
+class WorkerConfig:
     """All that one worker needs to know."""
 
     settings: Settings
@@ -34,10 +34,10 @@ class Post:
         return " + ".join(f"GPU {gpu.number} ({name})" for gpu, name in pairs) or "CPU"
 
 
-def plan_posts(
+def plan_workers(
     settings: Settings, model: str, alias: str, options: Options, gpu: str | None
-) -> list[Post]:
-    """One post, or with `--gpu all` one for each device."""
+) -> list[WorkerConfig]:
+    """One config, or with `--gpu all` one for each device."""
     found = devices.survey()
     groups = [found.visible] if gpu is None else devices.select(gpu, found)
     if len(groups) > 1 and not options.threads:
@@ -45,19 +45,21 @@ def plan_posts(
     file = resolve_model(model)
     if options.chat_template:
         file = replace(file, fingerprint=with_template(file.fingerprint, options.chat_template))
-    return [Post(settings, file, alias, options, group, gpu is not None) for group in groups]
+    return [
+        WorkerConfig(settings, file, alias, options, group, gpu is not None) for group in groups
+    ]
 
 
-def start_executor(post: Post) -> Supervisor:
-    pins = tuple(gpu.pin for gpu in post.gpus if post.pinned)
-    setup = Setup(post.model.path, post.options, post.settings.checkpoint_seconds, pins)
-    executor = Supervisor(setup, post.settings.hang_seconds)
+def start_executor(config: WorkerConfig) -> Supervisor:
+    pins = tuple(gpu.pin for gpu in config.gpus if config.pinned)
+    setup = Setup(config.model.path, config.options, config.settings.checkpoint_seconds, pins)
+    executor = Supervisor(setup, config.settings.hang_seconds)
     ready, sizes = executor.ready, executor.ready.sizes
     logger.info(
-        f"{post.alias} on {post.device(ready)}: {sizes.parallel} jobs at a time, "
+        f"{config.alias} on {config.device(ready)}: {sizes.parallel} jobs at a time, "
         f"context {sizes.context:,}, KV cache {sizes.kv_cache:,} tokens, {sizes.threads} threads"
     )
-    if post.gpus and not ready.gpu_names:
+    if config.gpus and not ready.gpu_names:
         logger.warning(f"this machine has a GPU that llama.cpp cannot use; {CUDA_ADVICE}")
     if sizes.context > ready.trained_context:
         logger.warning(

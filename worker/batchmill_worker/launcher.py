@@ -13,7 +13,7 @@ from dataclasses import replace
 
 from batchmill.cli.terminal import interrupt_once, start_logging
 from batchmill.errors import BatchmillError, InputError, ModelError
-from batchmill_worker.config import Post
+from batchmill_worker.config import WorkerConfig
 from batchmill_worker.service import Service, serve
 
 logger = logging.getLogger(__name__)
@@ -25,9 +25,9 @@ _STOP_SECONDS = 9.5
 
 
 class _Member:
-    def __init__(self, post: Post, service: Service) -> None:
-        self.name = f"the worker on GPU {post.gpus[0].number}"
-        self._orders = pickle.dumps((post, service))
+    def __init__(self, config: WorkerConfig, service: Service) -> None:
+        self.name = f"the worker on GPU {config.gpus[0].number}"
+        self._orders = pickle.dumps((config, service))
         self._start()
 
     def _start(self) -> None:
@@ -51,13 +51,13 @@ class _Member:
         return True
 
 
-def serve_all(posts: list[Post], service: Service) -> None:
+def serve_all(configs: list[WorkerConfig], service: Service) -> None:
     """Each worker's metrics are on the next port."""
     members: list[_Member] = []
     try:
-        for index, post in enumerate(posts):
+        for index, config in enumerate(configs):
             port = service.metrics_port and service.metrics_port + index
-            members.append(_Member(post, replace(service, metrics_port=port)))
+            members.append(_Member(config, replace(service, metrics_port=port)))
         while sum(member.tend() for member in members):
             time.sleep(0.2)
     finally:
@@ -77,16 +77,16 @@ def _member_main() -> None:
         os.read(0, 1)  # returns when the parent's end of the pipe closes
         os.kill(os.getpid(), signal.SIGTERM)
 
-    post, service = pickle.load(sys.stdin.buffer)
+    config, service = pickle.load(sys.stdin.buffer)
     start_logging(timestamps=True)
     interrupt_once()
     threading.Thread(target=stop_with_the_parent, daemon=True).start()
     try:
-        serve(post, service)
+        serve(config, service)
     except KeyboardInterrupt:
         pass
     except BatchmillError as error:
-        logger.error("GPU %d: %s", post.gpus[0].number, error)
+        logger.error("GPU %d: %s", config.gpus[0].number, error)
         sys.exit(_REFUSED if isinstance(error, InputError | ModelError) else 1)
 
 

@@ -12,7 +12,7 @@ from batchmill.store.db.database import Database
 from batchmill.store.queue import claims
 from batchmill.store.queue.changes import Ended
 from batchmill_worker.celery_app import TicketDesk
-from batchmill_worker.config import Post, start_executor
+from batchmill_worker.config import WorkerConfig, start_executor
 from batchmill_worker.loop.outage import Outage
 from batchmill_worker.loop.worker_loop import Feed
 from batchmill_worker.metrics import serve_metrics
@@ -39,10 +39,10 @@ def check_servers(settings: Settings) -> None:
         broker.check()
 
 
-def serve(post: Post, service: Service) -> None:
+def serve(config: WorkerConfig, service: Service) -> None:
     """Runs until `KeyboardInterrupt`, then checkpoints its jobs and hands them back."""
-    with closing(Broker(post.settings.broker_url)) as broker, start_executor(post) as executor:
-        feed = Feed(post, executor, on_ended=lambda ended: _announce(broker, ended))
+    with closing(Broker(config.settings.broker_url)) as broker, start_executor(config) as executor:
+        feed = Feed(config, executor, on_ended=lambda ended: _announce(broker, ended))
         if service.metrics_port:
             serve_metrics(feed, service.metrics_host, service.metrics_port)
         with TicketDesk(broker, feed) as desk, feed:
@@ -71,7 +71,7 @@ def _keep_a_ticket_out(broker: Broker, feed: Feed, desk: TicketDesk, until_idle:
         idle = False
         try:
             if not desk.has_ticket and feed.sees_work():
-                broker.issue_ticket(feed.worker.model)
+                broker.send_wake_up(feed.worker.model)
             elif until_idle:
                 idle = _nothing_is_coming(feed)
         except BrokerError as error:

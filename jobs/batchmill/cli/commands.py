@@ -93,12 +93,12 @@ def run(
     from batchmill.cli.run import run_file
     from batchmill.exports.export import Export
     from batchmill.settings import load_settings
-    from batchmill_worker.config import plan_posts
+    from batchmill_worker.config import plan_workers
     from batchmill_worker.protocol import Options
 
     alias = _alias(model, alias)
     source = _input_file(file, alias, defaults, reading, schema)
-    plan = partial(plan_posts, load_settings(**given), model, alias, Options(**executor), gpu)
+    plan = partial(plan_workers, load_settings(**given), model, alias, Options(**executor), gpu)
     with _database(given) as database:
         read = Path("/dev/stdin") if str(file) == "-" else file
         export = Export(output, output_format, keep=[read, Path(model), Path(database.location)])
@@ -163,7 +163,7 @@ def worker(
     """Serve one model's jobs until Ctrl-C or SIGTERM."""
     _require_worker_extra("worker")
     from batchmill.settings import load_settings
-    from batchmill_worker.config import plan_posts
+    from batchmill_worker.config import plan_workers
     from batchmill_worker.launcher import serve_all
     from batchmill_worker.protocol import Options
     from batchmill_worker.service import Service, check_servers, serve
@@ -172,11 +172,11 @@ def worker(
     settings = load_settings(**given)
     with suppress(KeyboardInterrupt):
         check_servers(settings)
-        posts = plan_posts(settings, model, _alias(model, alias), Options(**executor), gpu)
+        configs = plan_workers(settings, model, _alias(model, alias), Options(**executor), gpu)
         if gpu == "all":
-            serve_all(posts, Service(**service))
+            serve_all(configs, Service(**service))
         else:
-            serve(posts[0], Service(**service))
+            serve(configs[0], Service(**service))
 
 
 @cli.command()
@@ -222,10 +222,12 @@ def extend(
     from batchmill.cli.run import extend_here
     from batchmill.exports.export import Export
     from batchmill.settings import load_settings
-    from batchmill_worker.config import plan_posts
+    from batchmill_worker.config import plan_workers
     from batchmill_worker.protocol import Options
 
-    plan = partial(plan_posts, load_settings(**given), model, options=Options(**executor), gpu=gpu)
+    plan = partial(
+        plan_workers, load_settings(**given), model, options=Options(**executor), gpu=gpu
+    )
     with _database(given) as database:
         export = Export(output, output_format, keep=[Path(model), Path(database.location)])
         succeeded = extend_here(database, target, max_tokens, plan, export)

@@ -40,9 +40,11 @@ def extend(target: str, max_tokens: int | None, given: Values) -> None:
 
 
 def _say_queued(handle: "Batch | Job", count: int) -> None:
-    from batchmill.store.queue.controls import lanes_of
+    from batchmill.store.queue.controls import partitions_of
 
-    is_local = count and any(lane.private for lane in lanes_of(handle._database, handle.id))
+    is_local = count and any(
+        partition.private for partition in partitions_of(handle._database, handle.id)
+    )
     advice = "; give the same `batchmill run` command again to do them" if is_local else ""
     say(f"{counted(count, 'job')} queued again{advice}")
 

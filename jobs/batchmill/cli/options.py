@@ -10,7 +10,7 @@ from typing import Any
 
 import click
 
-from batchmill import file_formats as kinds
+from batchmill import file_formats
 
 Command = Callable[..., Any]
 Values = dict[str, Any]
@@ -228,7 +228,7 @@ reading = _group(
         "input_format": click.option(
             "--format",
             "input_format",
-            type=click.Choice(kinds.INPUTS),
+            type=click.Choice(file_formats.INPUTS),
             help="The input's format. [default: from its ending]",
         ),
         **_options(
@@ -270,6 +270,6 @@ def output_format(*other_flags: str) -> Callable[[Command], Command]:
         *other_flags,
         "--output-format",
         "output_format",
-        type=click.Choice(kinds.OUTPUTS),
+        type=click.Choice(file_formats.OUTPUTS),
         help="[default: from -o's ending, else jsonl]",
     )

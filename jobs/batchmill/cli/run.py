@@ -18,7 +18,7 @@ from batchmill.store.read import progress, results
 from batchmill.store.submit import submissions
 from batchmill.store.submit.spool import Spool
 from batchmill.store.submit.submissions import Terms
-from batchmill_worker.config import Post, start_executor
+from batchmill_worker.config import WorkerConfig, start_executor
 from batchmill_worker.local import work_until_done
 from batchmill_worker.loop.worker_loop import Feed
 from batchmill_worker.protocol import Options
@@ -30,7 +30,7 @@ _NOTHING_LEFT = "nothing was left to do"
 def run_file(
     database: Database,
     source: InputFile,
-    plan: Callable[[], list[Post]],
+    plan: Callable[[], list[WorkerConfig]],
     name: str | None,
     export: Export,
 ) -> bool:
@@ -40,16 +40,16 @@ def run_file(
         spool = stack.enter_context(Spool())
         source.read(spool)
         database.check()
-        posts = plan()
-        key = _key(spool, posts[0].model.fingerprint, name, posts[0].options)
+        configs = plan()
+        key = _key(spool, configs[0].model.fingerprint, name, configs[0].options)
         batch_id = submissions.find_existing(database, name, key)
         if batch_id is None or not progress.of_batch(database, batch_id).done:
             # The model is loaded first, so that a bad one leaves no batch behind.
-            executors = [stack.enter_context(start_executor(post)) for post in posts]
+            executors = [stack.enter_context(start_executor(config)) for config in configs]
             batch_id = submissions.add_batch(
                 database, spool, name=name, terms=Terms(private=True), key=key
             )
-            speed = _work(database, batch_id, posts, executors)
+            speed = _work(database, batch_id, configs, executors)
     return _conclude(database, batch_id, speed, export)
 
 
@@ -57,24 +57,24 @@ def extend_here(
     database: Database,
     batch: str,
     max_tokens: int | None,
-    plan: Callable[[str], list[Post]],
+    plan: Callable[[str], list[WorkerConfig]],
     export: Export,
 ) -> bool:
     """True when every job succeeded. `plan` takes the model's alias."""
     batch_id = progress.find_batch(database, batch)
     export.spare_input_of(database, batch_id)
-    lane, *_ = controls.lanes_of(database, batch_id)
-    if not lane.private:
+    partition, *_ = controls.partitions_of(database, batch_id)
+    if not partition.private:
         raise InputError(f"{batch} was submitted for workers, who extend it too; leave out --model")
-    posts = plan(lane.model)
-    if results.fingerprint_of(database, batch_id) not in (None, posts[0].model.fingerprint):
+    configs = plan(partition.model)
+    if results.fingerprint_of(database, batch_id) not in (None, configs[0].model.fingerprint):
         raise InputError(f"{batch} was made with other weights or another chat template")
     speed = _NOTHING_LEFT
     with ExitStack() as stack:
-        executors = [stack.enter_context(start_executor(post)) for post in posts]
+        executors = [stack.enter_context(start_executor(config)) for config in configs]
         controls.extend(database, batch_id, max_tokens)
         if not progress.of_batch(database, batch_id).done:
-            speed = _work(database, batch_id, posts, executors)
+            speed = _work(database, batch_id, configs, executors)
     return _conclude(database, batch_id, speed, export)
 
 
@@ -92,9 +92,11 @@ def _key(spool: Spool, fingerprint: str, name: str | None, options: Options) -> 
     return "run:" + hashlib.sha256(json.dumps(parts).encode()).hexdigest()
 
 
-def _work(database: Database, batch_id: str, posts: list[Post], executors: list[Supervisor]) -> str:
+def _work(
+    database: Database, batch_id: str, configs: list[WorkerConfig], executors: list[Supervisor]
+) -> str:
     """Returns the speed, in words."""
-    feeds = [Feed(*pair, batch_id=batch_id) for pair in zip(posts, executors, strict=True)]
+    feeds = [Feed(*pair, batch_id=batch_id) for pair in zip(configs, executors, strict=True)]
     status = progress.of_batch(database, batch_id)
     left = status.queued + status.running
     say(

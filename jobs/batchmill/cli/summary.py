@@ -62,7 +62,7 @@ def _failures(database: Database, found: Statistics) -> Lines:
 
 def _advice(database: Database, status: BatchStatus, found: Statistics) -> Lines:
     given = click.get_current_context().params
-    is_local = any(lane.private for lane in controls.lanes_of(database, status.id))
+    is_local = any(partition.private for partition in controls.partitions_of(database, status.id))
     target = [status.id]
     if given.get("database_url"):
         target += [

@@ -37,7 +37,7 @@ class Link:
         """The jobs are safe in SQL by now. To raise would only invite submitting them twice."""
         try:
             for model in models:
-                self._own()[0].issue_ticket(model)
+                self._own()[0].send_wake_up(model)
         except BrokerError as error:
             if not self._warned_of_broker:
                 logger.warning("%s; the work is stored, and starts when workers reach Redis", error)

@@ -57,8 +57,10 @@ class _Handle:
 
     def _announce(self, queued: int) -> int:
         if queued:
-            lanes = controls.lanes_of(self._database, self.id)
-            self._link.wake_workers(lane.model for lane in lanes if not lane.private)
+            partitions = controls.partitions_of(self._database, self.id)
+            self._link.wake_workers(
+                partition.model for partition in partitions if not partition.private
+            )
         return queued
 
     def _typed(self, result: Result) -> Result:

@@ -11,7 +11,7 @@ from contextlib import contextmanager, nullcontext, suppress
 from pathlib import Path
 from typing import IO, cast
 
-from batchmill import file_formats as kinds
+from batchmill import file_formats
 from batchmill.errors import InputError
 from batchmill.exports.csv_output import csv_line
 from batchmill.exports.flat import FlatTable
@@ -30,7 +30,7 @@ class Export:
     def __init__(self, path: Path | None, file_format: str | None, keep: Iterable[Path]) -> None:
         """`path` is `None` or `-` for standard output. It may not be one of the files to `keep`."""
         self.path = None if path == _STDOUT else path
-        self.format = file_format or (kinds.of_output(self.path) if self.path else "jsonl")
+        self.format = file_format or (file_formats.of_output(self.path) if self.path else "jsonl")
         self.written = 0
         """The number of jobs in the last export."""
         if self.path:
@@ -99,7 +99,7 @@ class Export:
                 with draft.open("xb") as file:
                     if target.exists():
                         shutil.copymode(target, draft)
-                    is_packed = kinds.is_gzip(self.path)
+                    is_packed = file_formats.is_gzip(self.path)
                     with (
                         gzip.GzipFile("", "wb", 4, file) if is_packed else nullcontext(file) as out
                     ):

@@ -38,7 +38,7 @@ class Roles(NamedTuple):
 
 
 @dataclass(frozen=True, slots=True)
-class Casting:
+class ColumnMapping:
     """What the user has said about the columns."""
 
     is_table: bool

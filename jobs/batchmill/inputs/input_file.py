@@ -7,13 +7,13 @@ from itertools import count, islice
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from batchmill import file_formats as kinds
+from batchmill import file_formats
 from batchmill.errors import InputError, RefusedFileError
 from batchmill.inputs.bursts import in_bursts
-from batchmill.inputs.column_mapping import Casting
+from batchmill.inputs.column_mapping import ColumnMapping
 from batchmill.inputs.csv_rows import read_csv
 from batchmill.inputs.json_rows import read_json
-from batchmill.inputs.request_builder import Recipe
+from batchmill.inputs.request_builder import RequestBuilder
 from batchmill.inputs.row_template import RowTemplate
 from batchmill.inputs.source import (
     STDIN,
@@ -61,17 +61,17 @@ class InputFile:
         self.model = model
         self._path = path
         self._name = "standard input" if path == STDIN else str(path)
-        self._format = input_format or kinds.of_input(path, self._name)
+        self._format = input_format or file_formats.of_input(path, self._name)
         self._encoding = encoding
         self._limit = limit
         self._skip_invalid = skip_invalid
-        self._casting = Casting(
+        self._mapping = ColumnMapping(
             is_table=self._format not in ("json", "jsonl"),
             template=None if template is None else RowTemplate("--template", template),
             system=None if system is None else RowTemplate("--system", system),
             **columns,
         )
-        self._recipe = Recipe(self._casting, model, defaults or {}, raw=raw)
+        self._builder = RequestBuilder(self._mapping, model, defaults or {}, raw=raw)
 
     def read(self, spool: Spool) -> None:
         faults: list[str] = []
@@ -93,7 +93,7 @@ class InputFile:
             raise RefusedFileError(faults)
         if not spool.counts:
             raise InputError(f"{self._name}: has no requests")
-        if blank := self._recipe.blank_rows:
+        if blank := self._builder.blank_rows:
             logger.warning("the template's cells are all empty in %d of the rows", blank)
         if faults:
             logger.warning("\n".join([*faults, f"invalid, so failed: {spool.invalid:,} in all"]))
@@ -103,21 +103,21 @@ class InputFile:
             from batchmill.inputs.parquet_rows import read_parquet
 
             with open_bytes(self._path) as binary:
-                yield from read_parquet(binary, self._casting.roles, layout)
+                yield from read_parquet(binary, self._mapping.roles, layout)
             return
         with open_text(self._path, self._encoding) as file:
             if self._format == "text":
                 yield from read_prompt_lines(file)
-            elif self._casting.is_table:
-                yield from read_csv(file, self._casting.roles)
+            elif self._mapping.is_table:
+                yield from read_csv(file, self._mapping.roles)
             else:
                 yield from read_json(file)
 
     def _entry(self, row: Row, number: int) -> _Entry:
-        recipe, own_id = self._recipe, None
+        builder, own_id = self._builder, None
         try:
-            own_id = recipe.own_id(row.cells) if row.cells or not row.fault else None
-            made = row.fault or recipe.request(row.cells, number if own_id is None else own_id)
+            own_id = builder.own_id(row.cells) if row.cells or not row.fault else None
+            made = row.fault or builder.request(row.cells, number if own_id is None else own_id)
         except InputError as error:
             made = row.fault or str(error)
         return _Entry(row, number, own_id, made)
@@ -125,7 +125,7 @@ class InputFile:
     def _add(self, spool: Spool, entry: _Entry) -> str | None:
         """Returns the row's fault, if it has one."""
         row, number, own_id, made = entry
-        cells = None if self._recipe.is_envelope(row.cells) else row.cells
+        cells = None if self._builder.is_envelope(row.cells) else row.cells
         if not isinstance(made, str):
             unnamed = ", whose id is its row number" if own_id is None else ""
             try:

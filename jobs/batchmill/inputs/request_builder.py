@@ -9,7 +9,7 @@ from functools import lru_cache
 from typing import Any
 
 from batchmill.errors import InputError
-from batchmill.inputs.column_mapping import Casting, Roles
+from batchmill.inputs.column_mapping import ColumnMapping, Roles
 from batchmill.inputs.columns import listed, plain_name
 from batchmill.inputs.envelope import is_envelope, open_envelope
 from batchmill.inputs.json_rows import decode, not_json
@@ -22,23 +22,23 @@ _CHAT = re.compile(r'\s*\[\s*\{\s*"(role|content)"\s*:')
 _PATTERNS = ("guided_regex", "guided_grammar")
 
 
-class Recipe:
+class RequestBuilder:
     def __init__(
-        self, casting: Casting, model: str | None, defaults: Mapping[str, Any], *, raw: bool
+        self, mapping: ColumnMapping, model: str | None, defaults: Mapping[str, Any], *, raw: bool
     ) -> None:
-        if raw and casting.system:
+        if raw and mapping.system:
             raise InputError("--system needs a chat, and --raw makes none; keep one")
-        self._casting = casting
+        self._mapping = mapping
         self._model = model
         self._defaults = defaults
         self._raw = raw
-        self._roles_of = lru_cache(maxsize=1024)(casting.roles)
+        self._roles_of = lru_cache(maxsize=1024)(mapping.roles)
         self._warned = False
         self.blank_rows = 0
         """How many had nothing in any cell that the template names, like a row of totals."""
 
     def is_envelope(self, cells: Cells) -> bool:
-        return self._casting.rows_are_requests and is_envelope(cells)
+        return self._mapping.rows_are_requests and is_envelope(cells)
 
     def own_id(self, cells: Cells) -> Any:
         if self.is_envelope(cells):
@@ -61,15 +61,15 @@ class Recipe:
             fields, bound = self._fields(cells, roles), roles.bound
             source, prompt = self._prompt(cells, roles)
             fields |= {"custom_id": custom_id, **prompt}
-        if self._casting.system and isinstance(turns := fields.get("messages"), list):
-            fields["messages"] = _with_system(turns, self._casting.system.render(cells, bound))
-        if self._casting.dropped:
+        if self._mapping.system and isinstance(turns := fields.get("messages"), list):
+            fields["messages"] = _with_system(turns, self._mapping.system.render(cells, bound))
+        if self._mapping.dropped:
             fields = self._without_dropped(fields)
         try:
             return parse_request(fields, model=self._model, defaults=self._defaults)
         except UnknownFieldError as error:
             advice = f"--drop-field {error.name:.60} leaves it out"
-            if source and error.name in cells and not self._casting.is_table:
+            if source and error.name in cells and not self._mapping.is_table:
                 advice += f", and --prompt-column {source:.60} makes all other keys data"
             raise InputError(f"{error} ({advice})") from None
         except InputError as error:
@@ -80,7 +80,7 @@ class Recipe:
 
     def _fields(self, cells: Cells, roles: Roles) -> Cells:
         fields = {name: cells[column] for column, name in roles.fields.items()}
-        if self._casting.is_table:
+        if self._mapping.is_table:
             fields = {name: _from_cell(name, value) for name, value in fields.items()}
         if not self._warned and (lookalikes := roles.lookalikes):
             logger.info("%s: kept as data; --field-column makes it a setting", listed(lookalikes))
@@ -94,7 +94,7 @@ class Recipe:
     def _prompt(self, cells: Cells, roles: Roles) -> tuple[str | None, Cells]:
         """The request's `prompt` or `messages`, and the name of the text that became a message."""
         value: Any
-        if template := self._casting.template:
+        if template := self._mapping.template:
             source, value = "--template", template.render(cells, roles.bound)
             used = [cells[roles.bound[name]] for name in template.names if name in roles.bound]
             self.blank_rows += bool(used) and all(cell in (None, "") for cell in used)
@@ -104,9 +104,9 @@ class Recipe:
                 raise InputError(f"has both {listed(filled)}; choose one with --prompt-column")
             source = (filled or roles.sources)[0]
             value = cells[source]
-            if filled and plain_name(source) == "messages" and not self._casting.prompt_column:
+            if filled and plain_name(source) == "messages" and not self._mapping.prompt_column:
                 return None, {"messages": _from_cell("messages", value)}
-            if self._casting.is_table and isinstance(value, str) and _CHAT.match(value):
+            if self._mapping.is_table and isinstance(value, str) and _CHAT.match(value):
                 value = _from_cell(source, value)
         if isinstance(value, list) and value and isinstance(value[0], dict):
             return None, {"messages": value}
@@ -122,7 +122,7 @@ class Recipe:
 
     def _without_dropped(self, fields: Cells) -> Cells:
         def kept(item: Cells) -> Cells:
-            return {name: v for name, v in item.items() if name not in self._casting.dropped}
+            return {name: v for name, v in item.items() if name not in self._mapping.dropped}
 
         fields = kept(fields)
         if isinstance(turns := fields.get("messages"), list):

@@ -4,8 +4,8 @@ import random
 
 import pytest
 
-from batchmill_worker.executor.llama import bindings as llama
-from batchmill_worker.executor.scheduling import speculation as drafts
+from batchmill_worker.executor.llama import bindings
+from batchmill_worker.executor.scheduling import speculation
 from tests.support.architectures import WINDOW, WRITERS
 from tests.support.executors import Executor, assert_greedy, assignment, in_legs, token_ids
 from tests.support.tiny_models import END_OF_TEXT, EOS, TURN
@@ -77,7 +77,7 @@ def test_a_shared_stem_is_computed_once(model):
 
 
 def test_only_a_recurrent_state_takes_memory_for_each_sequence(model):
-    footprint = llama.Model(model).footprint()
+    footprint = bindings.Model(model).footprint()
     assert (footprint.slot_bytes > 6000) == (model.stem in ("mamba", "mamba2", "qwen35"))
     assert (footprint.cell_bytes < 100) == model.stem.startswith("mamba")
 
@@ -108,7 +108,7 @@ def test_a_job_that_is_withdrawn_goes_on_unchanged_from_its_checkpoints(model, p
 
 def test_wrong_drafts_leave_no_trace(model, monkeypatch, steps):
     """Drafts are made from the slightest match, so most are wrong."""
-    monkeypatch.setattr(drafts, "_DOUBT", 0.3)
+    monkeypatch.setattr(speculation, "_DOUBT", 0.3)
     executor = Executor(model, parallel=2, context=256, kv_cache=512)
     steps.clear()
     jobs = [(STEM + letters(n, 3) + STEM[3:20], 4 * WINDOW) for n in range(2)]

@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 
 from batchmill_worker.executor.errors import SetupError
-from batchmill_worker.executor.llama import bindings as llama
+from batchmill_worker.executor.llama import bindings
 from tests.support.executors import Executor, assert_greedy, summary, token_ids
 from tests.support.tiny_models import END_OF_TEXT, EOS, TURN, Vocab, write_random_model
 
@@ -63,7 +63,7 @@ def test_a_generation_runs_past_32768_tokens(tmp_path):
     executor = Executor(model, parallel=1, context=33_000)
     reply = executor.reply({"prompt": "ab"}, max_tokens=64_000, ignore_eos=True, temperature=1)
     assert summary(reply)[1:] == ("length", "context", 32_998)
-    pieces = llama.Model(model).vocabulary.pieces()
+    pieces = bindings.Model(model).vocabulary.pieces()
     assert reply.text == b"".join(pieces[t] for t in token_ids(reply)).decode(errors="replace")
 
 
@@ -105,7 +105,7 @@ def test_a_quantized_cache_is_smaller_and_its_logprobs_stay_near(tmp_path):
     for kv_type in ("f16", "q8_0", "q4_0"):
         reply = Executor(model, kv_type=kv_type).reply(request)
         scores.append(np.array(json.loads(reply.logprobs)["token_logprobs"][1:]))
-        sizes.append(llama.Model(model).footprint(kv_type).cell_bytes)
+        sizes.append(bindings.Model(model).footprint(kv_type).cell_bytes)
     assert sizes == [1024, 544, 288]
     near, far = (abs(other - scores[0]).mean() for other in scores[1:])
     assert 0 < near < 0.05 < far < 1
@@ -127,9 +127,9 @@ def test_no_step_exceeds_the_batch_size(tiny_model, steps):
 
 @pytest.mark.parametrize(("parallel", "batch_size"), [(3, 3), (3, 4), (128, 512), (256, 512)])
 def test_moving_cells_together_changes_no_reply(tiny_model, monkeypatch, parallel, batch_size):
-    loads, load = [], llama.lib.llama_state_seq_set_data
+    loads, load = [], bindings.lib.llama_state_seq_set_data
     monkeypatch.setattr(
-        llama.lib, "llama_state_seq_set_data", lambda *a: loads.append(1) or load(*a)
+        bindings.lib, "llama_state_seq_set_data", lambda *a: loads.append(1) or load(*a)
     )
     executor = Executor(
         tiny_model, parallel=parallel, batch_size=batch_size, kv_cache=768, drafts=False

@@ -26,7 +26,7 @@ from batchmill.store.submit import submissions
 from batchmill.store.submit.spool import Spool
 from tests.support.stores import query, success, worker
 
-QUERIES = Path(__file__).parents[2] / "docs" / "queries.md"
+QUERIES = Path(__file__).parents[3] / "docs" / "queries.md"
 
 
 @pytest.fixture

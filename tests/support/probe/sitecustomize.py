@@ -59,10 +59,10 @@ def count_samples():
 
 
 def pretend_cuda():
-    from batchmill_worker.executor.llama import bindings as llama
+    from batchmill_worker.executor.llama import bindings
 
     pins = os.environ["CUDA_VISIBLE_DEVICES"].split(",")
-    llama.detect_gpus = lambda: [SimpleNamespace(name=p, free_bytes=lambda: 2**30) for p in pins]
+    bindings.detect_gpus = lambda: [SimpleNamespace(name=p, free_bytes=lambda: 2**30) for p in pins]
 
 
 def install():

@@ -15,7 +15,7 @@ from batchmill.request import Request, budget_of, length_class, structure_of, to
 from batchmill_worker.executor.errors import JobError
 from batchmill_worker.executor.generation import Generation, Rules
 from batchmill_worker.executor.job import Job
-from batchmill_worker.executor.output import logprobs_json as logprobs
+from batchmill_worker.executor.output import logprobs_json
 from batchmill_worker.executor.output.reasoning import Splitter, Tags
 from batchmill_worker.executor.prompt.builder import Prompt, PromptBuilder
 from batchmill_worker.executor.sampling.constraint import Constraint, Grammars
@@ -100,7 +100,7 @@ class Intake:
             length_class(request),
         )
         if rules.top_logprobs is not None:
-            write = logprobs.of_chat if request.messages else logprobs.of_completion
+            write = logprobs_json.of_chat if request.messages else logprobs_json.of_completion
             job.logprobs = partial(write, self._spell)
             job.scores = PromptScores(prompt.tokens, rules.top_logprobs) if request.echo else None
         return job

@@ -16,7 +16,7 @@ from batchmill.attempt import Assignment
 from batchmill_worker.executor.engine import Engine
 from batchmill_worker.executor.errors import CUDA_ADVICE, SetupError
 from batchmill_worker.executor.intake import Intake, Prepared
-from batchmill_worker.executor.llama import bindings as llama
+from batchmill_worker.executor.llama import bindings
 from batchmill_worker.executor.llama.machine import this_machine
 from batchmill_worker.executor.llama.sizing import choose_sizes
 from batchmill_worker.protocol import Ready, Refused, Report, Setup, Withdrawal
@@ -29,13 +29,13 @@ _Inbox = SimpleQueue[Prepared | Withdrawal]
 
 
 def set_up(setup: Setup) -> tuple[Ready, Intake, Engine]:
-    gpus = llama.detect_gpus()
+    gpus = bindings.detect_gpus()
     _check_gpus(len(setup.gpus), len(gpus))
-    model = llama.Model(setup.model_path)
+    model = bindings.Model(setup.model_path)
     machine = this_machine([gpu.free_bytes() for gpu in gpus])
     options = setup.options
     sizes = choose_sizes(options, machine, model.trained_context, model.footprint(options.kv_type))
-    context = llama.Context(model, sizes)
+    context = bindings.Context(model, sizes)
     engine = Engine(context, sizes, prefix_reuse=options.prefix_reuse, drafts=options.drafts)
     ready = Ready([gpu.name for gpu in gpus], sizes, model.trained_context)
     template = options.chat_template or model.chat_template

@@ -12,7 +12,7 @@ from batchmill.errors import DatabaseUnavailableError
 from batchmill.store.db.database import Database
 from batchmill.store.queue import claims, controls, leases, removal
 from batchmill.store.queue.changes import Ended
-from batchmill_worker.config import Post
+from batchmill_worker.config import WorkerConfig
 from batchmill_worker.loop import liveness
 from batchmill_worker.loop.activity import Activity
 from batchmill_worker.loop.in_flight import Claim, Holdings
@@ -32,7 +32,7 @@ _WITHDRAW_SECONDS, _FAREWELL_SECONDS = 4, 2
 class Feed:
     def __init__(
         self,
-        post: Post,
+        config: WorkerConfig,
         executor: Supervisor,
         *,
         batch_id: str | None = None,
@@ -44,18 +44,18 @@ class Feed:
         self.outage = Outage()
         self.worker = leases.Worker(
             id=liveness.new_worker_id(),
-            model=post.alias,
-            model_fingerprint=post.model.fingerprint,
+            model=config.alias,
+            model_fingerprint=config.model.fingerprint,
             host=socket.gethostname(),
-            device=post.device(executor.ready),
-            lease_seconds=post.settings.lease_seconds,
+            device=config.device(executor.ready),
+            lease_seconds=config.settings.lease_seconds,
             batch_id=batch_id,
             process=liveness.this_process(),
             parallel=self.holdings.parallel,
             capacity=self.holdings.capacity,
             kv_size=executor.ready.sizes.kv_cache,
         )
-        self.database = Database(post.settings.database_url, session_name=self.worker.id)
+        self.database = Database(config.settings.database_url, session_name=self.worker.id)
         self._recorder = Recorder(
             self.database, self.holdings, self.activity, self.outage, on_ended
         )

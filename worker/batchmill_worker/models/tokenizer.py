@@ -237,7 +237,7 @@ def _token_ids(
 
 
 def _prefix_token(source: Source, pipeline: _Pipeline) -> str | None:
-    """The token that the post-processor puts before every text."""
+    """The token that the config-processor puts before every text."""
     prefix = None
     for step in _steps(pipeline.post_processor, "processors"):
         match step:

@@ -22,16 +22,16 @@ class _Ids(TypeDecorator[list[str]]):
         return json.dumps(value) if dialect.name == "sqlite" else value
 
 
-class _Among(FunctionElement[bool]):
+class _InArray(FunctionElement[bool]):
     inherit_cache = True
 
 
-def among(column: ColumnElement[str], values: Iterable[str]) -> ColumnElement[bool]:
-    return _Among(column, literal(list(values), _Ids()))
+def in_array(column: ColumnElement[str], values: Iterable[str]) -> ColumnElement[bool]:
+    return _InArray(column, literal(list(values), _Ids()))
 
 
-@compiles(_Among)
-def _compile(element: _Among, compiler: SQLCompiler, **options: Any) -> str:
+@compiles(_InArray)
+def _compile(element: _InArray, compiler: SQLCompiler, **options: Any) -> str:
     column, values = (compiler.process(clause, **options) for clause in element.clauses)
     if compiler.dialect.name == "sqlite":
         return f"{column} IN (SELECT value FROM json_each({values}))"

@@ -29,7 +29,8 @@ def insert_tuples(
     """`rows` go to the driver as they are, so a time belongs among the values that they share."""
     if not rows:
         return
-    dialect, columns = connection.dialect, ", ".join([*names, *common])
+    dialect = connection.dialect
+    columns = ", ".join(table.c[name].name for name in [*names, *common])
     shared = tuple(
         (table.c[name].type.dialect_impl(dialect).bind_processor(dialect) or _as_is)(value)
         for name, value in common.items()

@@ -42,7 +42,7 @@ def rows_of(outcome: Outcome, job_seed: int) -> Iterator[dict[str, Any]]:
 
 
 def counts_of(row: Mapping[str, Any]) -> dict[str, int]:
-    """What a choice adds to its lane."""
+    """What a choice adds to its partition."""
     finish = {f"finish_{row['finish_reason']}": 1} if row["finish_reason"] else {}
     return {name: row[name] for name in Usage.model_fields} | finish
 

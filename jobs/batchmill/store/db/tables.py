@@ -66,9 +66,9 @@ batches = Table(
     _partial_index("ix_batches_staged", "staged_until", where="staged_until IS NOT NULL"),
 )
 
-# A lane is the jobs of one batch for one model. Jobs with no batch share a lane for each model and
-# priority. Workers pick a lane, then its next jobs; `status` reads these counts and never the jobs.
-lanes = Table(
+# A partition is the jobs of one batch for one model. Jobs with no batch share one for each model
+# and priority. Workers pick a partition, then its next jobs. `status` reads these counts.
+partitions = Table(
     "lanes",
     metadata,
     Column("id", Integer, primary_key=True),
@@ -92,7 +92,7 @@ jobs = Table(
     "jobs",
     metadata,
     Column("id", _Id, primary_key=True),
-    Column("lane_id", Integer, ForeignKey("lanes.id"), nullable=False),
+    Column("lane_id", Integer, ForeignKey("lanes.id"), nullable=False, key="partition_id"),
     Column("sort_key", LargeBinary, nullable=False),
     Column("status", Text, nullable=False),
     # The times a worker took the job. Every write by a worker is fenced by this number.
@@ -119,8 +119,8 @@ jobs = Table(
     _partial_index(
         "ix_jobs_deadline", "deadline", where="deadline IS NOT NULL AND finished_at IS NULL"
     ),
-    Index("ix_jobs_lane", "lane_id"),
-    _partial_index("ix_jobs_queued", "lane_id", "sort_key", "id", where="status = 'queued'"),
+    Index("ix_jobs_lane", "partition_id"),
+    _partial_index("ix_jobs_queued", "partition_id", "sort_key", "id", where="status = 'queued'"),
     _partial_index("ix_jobs_running", "worker", where="status = 'running'"),
 )
 
@@ -204,7 +204,7 @@ completion_counter = Table(
 )
 
 # What each idempotency key stands for: a job or a batch.
-receipts = Table(
+idempotency_keys = Table(
     "receipts",
     metadata,
     Column("key", Text, primary_key=True),
@@ -239,4 +239,4 @@ def has_status(status: Status) -> ColumnElement[bool]:
     return jobs.c.status == literal_column(f"'{status}'")
 
 
-lane_has_queued = lanes.c.queued > literal_column("0")
+partition_has_queued = partitions.c.queued > literal_column("0")

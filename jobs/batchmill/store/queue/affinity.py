@@ -14,11 +14,11 @@ _WINDOW = 768
 _WORTH_KEEPING = 256
 
 
-def better_left(connection: Connection, worker_id: str, lane_id: int, limit: int) -> list[str]:
+def better_left(connection: Connection, worker_id: str, partition_id: int, limit: int) -> list[str]:
     """The jobs that a claim of `limit` should pass over. Enough others always remain."""
     queued = (
         select(jobs.c.id, jobs.c.sort_key)
-        .where(jobs.c.lane_id == lane_id, has_status("queued"))
+        .where(jobs.c.partition_id == partition_id, has_status("queued"))
         .order_by(jobs.c.sort_key, jobs.c.id)
     )
     head = connection.execute(queued.limit(1)).first()
@@ -26,7 +26,7 @@ def better_left(connection: Connection, worker_id: str, lane_id: int, limit: int
         return []
     running = connection.execute(
         select(jobs.c.sort_key, jobs.c.worker).where(
-            has_status("running"), jobs.c.lane_id == lane_id, jobs.c.sort_key >= start
+            has_status("running"), jobs.c.partition_id == partition_id, jobs.c.sort_key >= start
         )
     ).all()
     mine = sorted(key for key, worker in running if worker == worker_id)

@@ -1,6 +1,6 @@
 """Take jobs out of the queue or away from their worker, in groups.
 
-A job's result, its state, its lane's counts and its place among the completions commit together.
+A job's result, its state, its partition's counts and its completion number commit together.
 """
 
 from collections import defaultdict
@@ -15,7 +15,7 @@ from batchmill.result import Failure, Status
 from batchmill.store.db import replies
 from batchmill.store.db.clock import now
 from batchmill.store.db.database import Database
-from batchmill.store.db.in_array import among
+from batchmill.store.db.in_array import in_array
 from batchmill.store.db.inserts import insert_many, insert_tuples
 from batchmill.store.db.tables import (
     checkpoints,
@@ -24,7 +24,7 @@ from batchmill.store.db.tables import (
     completions,
     inputs,
     jobs,
-    lanes,
+    partitions,
 )
 from batchmill.store.queue import checkpoints as saved
 from batchmill.store.queue.tally import Tally
@@ -40,7 +40,7 @@ class Locked(NamedTuple):
 
     id: str
     attempts: int
-    lane_id: int
+    partition_id: int
     status: Status
     stopping: Status | None
     strikes: int
@@ -77,8 +77,8 @@ class Change:
         columns = [jobs.c[name] for name in Locked._fields[:-2]]
         seed = select(inputs.c.seed).where(inputs.c.job_id == jobs.c.id).scalar_subquery()
         query = (
-            select(*columns, lanes.c.batch_id, seed)
-            .join_from(jobs, lanes)
+            select(*columns, partitions.c.batch_id, seed)
+            .join_from(jobs, partitions)
             .where(*which)
             .limit(limit)
         )
@@ -104,7 +104,7 @@ class Change:
         if job.stopping:
             self._end(job, job.stopping, _WHY_STOPPED[job.stopping])
         else:
-            self.tally.move(job.lane_id, "running", "queued")
+            self.tally.move(job.partition_id, "running", "queued")
             self._requeued.append(job.id)
 
     def write(self) -> None:
@@ -120,7 +120,7 @@ class Change:
     def _end(
         self, job: Locked, status: Status, error: Failure | None, outcome: Outcome | None = None
     ) -> None:
-        self.tally.move(job.lane_id, job.status, status)
+        self.tally.move(job.partition_id, job.status, status)
         self.ended.append(Ended(job.id, job.batch_id, status, error))
         self._sizes[job.id] = job.size
         if outcome and outcome.replies:
@@ -130,7 +130,7 @@ class Change:
 
     def _update(self, job_ids: list[str], **values: Any) -> None:
         if job_ids:
-            self.connection.execute(update(jobs).where(among(jobs.c.id, job_ids)).values(values))
+            self.connection.execute(update(jobs).where(in_array(jobs.c.id, job_ids)).values(values))
 
     def _write_ended(self) -> None:
         alike: defaultdict[tuple[Status, Failure | None], list[str]] = defaultdict(list)
@@ -152,12 +152,14 @@ class Change:
             rows = []
             for outcome, owner in self._outcomes:
                 for row in replies.rows_of(outcome, owner.seed):
-                    self.tally.add(owner.lane_id, **replies.counts_of(row))
+                    self.tally.add(owner.partition_id, **replies.counts_of(row))
                     self._sizes[owner.id] += replies.size_of(row)
                     rows.append(row)
             insert_many(self.connection, choices, rows)
             job_ids = [outcome.job_id for outcome, _ in self._outcomes]
-            self.connection.execute(delete(checkpoints).where(among(checkpoints.c.job_id, job_ids)))
+            self.connection.execute(
+                delete(checkpoints).where(in_array(checkpoints.c.job_id, job_ids))
+            )
 
     def _number_ended(self) -> None:
         first = reserve_numbers(self.connection, len(self.ended))

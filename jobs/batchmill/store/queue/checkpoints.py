@@ -8,7 +8,7 @@ from sqlalchemy import Connection, Row, select
 
 from batchmill.attempt import Checkpoint, Outcome, Reply, join_stretches
 from batchmill.store.db.database import Database
-from batchmill.store.db.in_array import among
+from batchmill.store.db.in_array import in_array
 from batchmill.store.db.inserts import upsert
 from batchmill.store.db.replies import PLAIN_FIELDS, reply_of
 from batchmill.store.db.tables import checkpoints, jobs
@@ -42,7 +42,7 @@ def as_outcomes(connection: Connection, job_ids: Collection[str]) -> Iterator[Ou
     rows = connection.execute(
         select(checkpoints, jobs.c.attempts)
         .select_from(checkpoints.join(jobs))
-        .where(among(checkpoints.c.job_id, job_ids))
+        .where(in_array(checkpoints.c.job_id, job_ids))
         .order_by(*checkpoints.primary_key)
     ).all()
     for job_id, group in groupby(rows, lambda row: row.job_id):

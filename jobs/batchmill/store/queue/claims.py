@@ -11,14 +11,14 @@ from sqlalchemy import ColumnElement, Connection, Row, Select, delete, func, or_
 from batchmill.attempt import Assignment
 from batchmill.store.db.clock import now
 from batchmill.store.db.database import Database
-from batchmill.store.db.in_array import among
+from batchmill.store.db.in_array import in_array
 from batchmill.store.db.tables import (
     checkpoints,
     has_status,
     inputs,
     jobs,
-    lane_has_queued,
-    lanes,
+    partition_has_queued,
+    partitions,
     workers,
 )
 from batchmill.store.queue import affinity, leases
@@ -33,7 +33,7 @@ _SILENT_SECONDS = 2
 _NEWCOMER_SECONDS = 10
 
 
-class _Lane(NamedTuple):
+class _Partition(NamedTuple):
     id: int
     priority: int
     queued: int
@@ -53,7 +53,9 @@ class Peer:
 def top_priority(database: Database, worker: Worker) -> int | None:
     """The highest priority among the jobs that wait for this worker; `None` if none do."""
     with database.read() as connection:
-        top: int | None = connection.scalar(select(func.max(lanes.c.priority)).where(*_for(worker)))
+        top: int | None = connection.scalar(
+            select(func.max(partitions.c.priority)).where(*_for(worker))
+        )
     return top
 
 
@@ -75,23 +77,25 @@ def claim(
 ) -> list[Assignment]:
     """Take up to `limit` jobs for a worker that has `held`, or only ones of at least `priority`."""
     waiting = (
-        select(*lanes.c[_Lane._fields])
-        .where(*_for(worker), *([] if priority is None else [lanes.c.priority >= priority]))
-        .order_by(lanes.c.priority.desc(), lanes.c.running, lanes.c.id)
+        select(*partitions.c[_Partition._fields])
+        .where(*_for(worker), *([] if priority is None else [partitions.c.priority >= priority]))
+        .order_by(partitions.c.priority.desc(), partitions.c.running, partitions.c.id)
         .limit(limit)
     )
     tally = Tally()
     job_ids: list[str] = []
     with database.write() as connection:
         leases.extend(connection, worker)
-        found = list(map(_Lane._make, connection.execute(waiting)))
+        found = list(map(_Partition._make, connection.execute(waiting)))
         others = connection.execute(_awake_peers(worker)).all()
         if others:
             limit = min(limit, _fair_share(worker, others, found, held if priority is None else 0))
-        for lane_id, count in _apportion(found, limit).items():
-            left = affinity.better_left(connection, worker.id, lane_id, count) if others else []
-            if taken := _take(connection, worker, lane_id, count, left):
-                tally.move(lane_id, "queued", "running", len(taken))
+        for partition_id, count in _apportion(found, limit).items():
+            left = (
+                affinity.better_left(connection, worker.id, partition_id, count) if others else []
+            )
+            if taken := _take(connection, worker, partition_id, count, left):
+                tally.move(partition_id, "queued", "running", len(taken))
                 job_ids += taken
         assignments = _assignments(connection, job_ids)
         tally.write(connection)
@@ -99,9 +103,9 @@ def claim(
 
 
 def _for(worker: Worker) -> list[ColumnElement[bool]]:
-    mine = lanes.c.batch_id == worker.batch_id if worker.batch_id else ~lanes.c.private
-    is_open = or_(lanes.c.closed_until.is_(None), lanes.c.closed_until < now())
-    return [lanes.c.model == worker.model, lane_has_queued, mine, is_open]
+    mine = partitions.c.batch_id == worker.batch_id if worker.batch_id else ~partitions.c.private
+    is_open = or_(partitions.c.closed_until.is_(None), partitions.c.closed_until < now())
+    return [partitions.c.model == worker.model, partition_has_queued, mine, is_open]
 
 
 def _awake_peers(worker: Worker) -> Select[int, int, int]:
@@ -112,39 +116,42 @@ def _awake_peers(worker: Worker) -> Select[int, int, int]:
 
 
 def _fair_share(
-    worker: Worker, others: Sequence[Row[int, int, int]], found: list[_Lane], held: int
+    worker: Worker, others: Sequence[Row[int, int, int]], found: list[_Partition], held: int
 ) -> int:
     """Leave others their part of a small batch, but no slot here empty: they may be stuck."""
-    total = sum(lane.queued + lane.running for lane in found)
+    total = sum(partition.queued + partition.running for partition in found)
     capacity = worker.capacity + sum(int(peer.capacity) for peer in others)
     share = max(1, -(-total * worker.capacity // capacity) - held)
     free_elsewhere = sum(max(0, peer.parallel - peer.held) for peer in others)
-    if free_elsewhere >= sum(lane.queued for lane in found):
+    if free_elsewhere >= sum(partition.queued for partition in found):
         return min(share, max(0, worker.parallel - held))
     return share
 
 
-def _apportion(found: Sequence[_Lane], limit: int) -> Counter[int]:
-    """Give each place to the lane of the highest priority that has the fewest running."""
-    heap = [(-lane.priority, lane.running, lane.id, lane.queued) for lane in found]
+def _apportion(found: Sequence[_Partition], limit: int) -> Counter[int]:
+    """Give each place to the partition of the highest priority that has the fewest running."""
+    heap = [
+        (-partition.priority, partition.running, partition.id, partition.queued)
+        for partition in found
+    ]
     heapq.heapify(heap)
     counts: Counter[int] = Counter()
-    for _ in range(min(limit, sum(lane.queued for lane in found))):
-        rank, running, lane_id, queued = heapq.heappop(heap)
-        counts[lane_id] += 1
+    for _ in range(min(limit, sum(partition.queued for partition in found))):
+        rank, running, partition_id, queued = heapq.heappop(heap)
+        counts[partition_id] += 1
         if queued > 1:
-            heapq.heappush(heap, (rank, running + 1, lane_id, queued - 1))
+            heapq.heappush(heap, (rank, running + 1, partition_id, queued - 1))
     return counts
 
 
 def _take(
-    connection: Connection, worker: Worker, lane_id: int, limit: int, left: list[str]
+    connection: Connection, worker: Worker, partition_id: int, limit: int, left: list[str]
 ) -> list[str]:
     rows = connection.execute(
         select(jobs.c.id, jobs.c.strikes, jobs.c.model_fingerprint)
-        .where(jobs.c.lane_id == lane_id, has_status("queued"))
+        .where(jobs.c.partition_id == partition_id, has_status("queued"))
         .where(or_(jobs.c.deadline.is_(None), jobs.c.deadline > now()))
-        .where(*([~among(jobs.c.id, left)] if left else []))
+        .where(*([~in_array(jobs.c.id, left)] if left else []))
         .order_by(jobs.c.sort_key, jobs.c.id)
         .limit(limit)
         .with_for_update(skip_locked=True)
@@ -161,7 +168,7 @@ def _take(
     job_ids = [row.id for row in rows]
     connection.execute(
         update(jobs)
-        .where(among(jobs.c.id, job_ids))
+        .where(in_array(jobs.c.id, job_ids))
         .values(
             status="running",
             attempts=jobs.c.attempts + 1,
@@ -182,8 +189,10 @@ def _holds_a_suspect(connection: Connection, worker: Worker) -> bool:
 def _restart(connection: Connection, job_ids: list[str]) -> None:
     """Tokens that another model made are not continued."""
     if job_ids:
-        drop = delete(checkpoints).where(among(checkpoints.c.job_id, job_ids))
-        had_some = among(jobs.c.id, set(connection.scalars(drop.returning(checkpoints.c.job_id))))
+        drop = delete(checkpoints).where(in_array(checkpoints.c.job_id, job_ids))
+        had_some = in_array(
+            jobs.c.id, set(connection.scalars(drop.returning(checkpoints.c.job_id)))
+        )
         connection.execute(update(jobs).where(had_some).values(restarts=jobs.c.restarts + 1))
 
 
@@ -194,10 +203,10 @@ def _assignments(connection: Connection, job_ids: list[str]) -> list[Assignment]
         select(
             *jobs.c["id", "attempts", "created_at", "budget"],
             *inputs.c["body", "seed"],
-            lanes.c.priority,
+            partitions.c.priority,
         )
-        .select_from(jobs.join(inputs).join(lanes))
-        .where(among(jobs.c.id, job_ids))
+        .select_from(jobs.join(inputs).join(partitions))
+        .where(in_array(jobs.c.id, job_ids))
         .order_by(jobs.c.id)
     ).all()
     again = [row.id for row in rows if row.attempts > 1]

@@ -11,7 +11,7 @@ from batchmill.errors import InputError
 from batchmill.store.db import ids, replies
 from batchmill.store.db.clock import now
 from batchmill.store.db.database import Database
-from batchmill.store.db.in_array import among
+from batchmill.store.db.in_array import in_array
 from batchmill.store.db.tables import (
     INVALID_INPUT,
     batches,
@@ -19,7 +19,7 @@ from batchmill.store.db.tables import (
     completions,
     has_status,
     jobs,
-    lanes,
+    partitions,
 )
 from batchmill.store.queue import checkpoints as saved
 from batchmill.store.queue.changes import Change, Locked, changing
@@ -32,7 +32,7 @@ _CLOSED_SECONDS = 5
 _open = jobs.c.finished_at.is_(None) & jobs.c.stopping.is_(None)
 
 
-class Lane(NamedTuple):
+class Partition(NamedTuple):
     model: str
     private: bool
 
@@ -43,11 +43,11 @@ def cancel(database: Database, batch_or_job: str) -> int:
     count = 0
     # The running ones go first: in a large batch, the others take a while.
     for which in (_open & has_status("running"), _open):
-        _close_lanes(database, batch_or_job, _CLOSED_SECONDS)
+        _close_partitions(database, batch_or_job, _CLOSED_SECONDS)
         for stopped in _each_group(database, batch_or_job, which, _stop):
-            _close_lanes(database, batch_or_job, _CLOSED_SECONDS)
+            _close_partitions(database, batch_or_job, _CLOSED_SECONDS)
             count += stopped
-    _close_lanes(database, batch_or_job, -1)
+    _close_partitions(database, batch_or_job, -1)
     return count
 
 
@@ -77,26 +77,26 @@ def extend(database: Database, batch_or_job: str, max_tokens: int | None) -> int
     return sum(_each_group(database, batch_or_job, which, reopen, _REOPEN_GROUP))
 
 
-def lanes_of(database: Database, batch_or_job: str) -> list[Lane]:
-    its_lane = select(jobs.c.lane_id).where(jobs.c.id == batch_or_job).scalar_subquery()
-    query = select(*lanes.c[Lane._fields]).where(
-        (lanes.c.batch_id == batch_or_job) | (lanes.c.id == its_lane)
+def partitions_of(database: Database, batch_or_job: str) -> list[Partition]:
+    its_partition = select(jobs.c.partition_id).where(jobs.c.id == batch_or_job).scalar_subquery()
+    query = select(*partitions.c[Partition._fields]).where(
+        (partitions.c.batch_id == batch_or_job) | (partitions.c.id == its_partition)
     )
     with database.read() as connection:
-        return list(map(Lane._make, connection.execute(query)))
+        return list(map(Partition._make, connection.execute(query)))
 
 
 def expire_overdue(database: Database, batch_or_job: str | None = None) -> None:
     """Stop the jobs whose deadline has passed, or just these. Writes only if there is one."""
     if batch_or_job is None:
-        staged = select(lanes.c.id).join(batches).where(batches.c.staged_until.is_not(None))
-        scope: ColumnElement[bool] = jobs.c.lane_id.not_in(staged.correlate(None))
+        staged = select(partitions.c.id).join(batches).where(batches.c.staged_until.is_not(None))
+        scope: ColumnElement[bool] = jobs.c.partition_id.not_in(staged.correlate(None))
     elif ids.is_job_id(batch_or_job):
         scope = jobs.c.id == batch_or_job
     else:
         # `+ 0` leaves only the index of deadlines, so a poll never walks the whole batch.
-        its_lanes = select(lanes.c.id).filter_by(batch_id=batch_or_job)
-        scope = (jobs.c.lane_id + 0).in_(its_lanes.correlate(None))
+        its_partitions = select(partitions.c.id).filter_by(batch_id=batch_or_job)
+        scope = (jobs.c.partition_id + 0).in_(its_partitions.correlate(None))
     overdue = (jobs.c.deadline <= now(), _open, scope)
     with database.read() as connection:
         more = connection.scalar(select(jobs.c.id).where(*overdue).limit(1)) is not None
@@ -127,17 +127,17 @@ def _each_group(
         yield len(group)
 
 
-def update_lanes(connection: Connection, batch_id: str, **values: Any) -> None:
+def update_partitions(connection: Connection, batch_id: str, **values: Any) -> None:
     """In the order of their ids, as every writer locks them."""
-    its_lanes = select(lanes.c.id).filter_by(batch_id=batch_id).order_by(lanes.c.id)
-    for lane_id in connection.scalars(its_lanes).all():
-        connection.execute(update(lanes).filter_by(id=lane_id).values(values))
+    its_partitions = select(partitions.c.id).filter_by(batch_id=batch_id).order_by(partitions.c.id)
+    for partition_id in connection.scalars(its_partitions).all():
+        connection.execute(update(partitions).filter_by(id=partition_id).values(values))
 
 
-def _close_lanes(database: Database, batch_or_job: str, seconds: float) -> None:
+def _close_partitions(database: Database, batch_or_job: str, seconds: float) -> None:
     if not ids.is_job_id(batch_or_job):
         with database.write() as connection:
-            update_lanes(connection, batch_or_job, closed_until=now(seconds))
+            update_partitions(connection, batch_or_job, closed_until=now(seconds))
 
 
 def _stop(change: Change, group: list[Locked]) -> None:
@@ -147,26 +147,30 @@ def _stop(change: Change, group: list[Locked]) -> None:
 
 def _reopen(change: Change, group: list[Locked], budget: int | None = None) -> None:
     """What a job had generated becomes its checkpoint, so that no token is paid for twice."""
-    lane_of = {job.id: job.lane_id for job in group}
+    partition_of = {job.id: job.partition_id for job in group}
     execute = change.connection.execute
     kept = [column for column in choices.c if column is not choices.c.logprobs]
-    rows = execute(delete(choices).where(among(choices.c.job_id, lane_of)).returning(*kept)).all()
+    rows = execute(
+        delete(choices).where(in_array(choices.c.job_id, partition_of)).returning(*kept)
+    ).all()
     prompts = {r.job_id: (r.prompt_tokens, r.cached_tokens) for r in rows if r.prompt_tokens}
     stretches = []
     for row in rows:
         counts = replies.counts_of(row._asdict())
-        change.tally.add(lane_of[row.job_id], **{name: -count for name, count in counts.items()})
+        change.tally.add(
+            partition_of[row.job_id], **{name: -count for name, count in counts.items()}
+        )
         reply = replies.reply_of(row, *replies.exact_texts(row))
         if reply.tokens:
             reply = _unfinished(reply, budget)
             stretches.append(Checkpoint(row.job_id, 0, 0, 0, reply, *prompts[row.job_id]))
     saved.append(change.connection, stretches)
     for job in group:
-        change.tally.move(job.lane_id, job.status, "queued")
-    execute(delete(completions).where(among(completions.c.job_id, lane_of)))
+        change.tally.move(job.partition_id, job.status, "queued")
+    execute(delete(completions).where(in_array(completions.c.job_id, partition_of)))
     values = dict.fromkeys(["finished_at", "error", "error_code", "deadline", "worker"])
     values |= {"status": "queued", "strikes": 0} | ({"budget": budget} if budget else {})
-    execute(update(jobs).where(among(jobs.c.id, lane_of)).values(values))
+    execute(update(jobs).where(in_array(jobs.c.id, partition_of)).values(values))
 
 
 def _unfinished(reply: Reply, budget: int | None) -> Reply:

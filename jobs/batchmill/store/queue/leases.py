@@ -9,7 +9,7 @@ from batchmill.attempt import AttemptKey
 from batchmill.result import Failure
 from batchmill.store.db.clock import now
 from batchmill.store.db.database import Database, end_sessions
-from batchmill.store.db.in_array import among
+from batchmill.store.db.in_array import in_array
 from batchmill.store.db.inserts import upsert
 from batchmill.store.db.tables import has_status, jobs, workers
 from batchmill.store.queue.changes import changing
@@ -76,8 +76,8 @@ def renew(
         unknown = {key[0] for key in rows if key not in known}
         blameless = {key[0] for key in without_slot if key in rows and not rows[key].progressed}
         if unknown or blameless:
-            locked = change.lock(among(jobs.c.id, unknown | blameless), *mine)
-            spare = update(jobs).where(among(jobs.c.id, [job.id for job in locked]))
+            locked = change.lock(in_array(jobs.c.id, unknown | blameless), *mine)
+            spare = update(jobs).where(in_array(jobs.c.id, [job.id for job in locked]))
             change.connection.execute(spare.values(progressed=True))
             for job in locked:
                 if job.id in unknown:
@@ -110,8 +110,8 @@ def revoke(database: Database, is_dead: Callable[[str], bool] = lambda _: False)
         query = select(workers.c.id).where(expired | workers.c.id.in_(dead))
         gone = change.connection.scalars(query.with_for_update(skip_locked=True)).all()
         change.connection.execute(delete(workers).where(workers.c.id.in_(gone)))
-        lost = change.lock(among(jobs.c.worker, gone), has_status("running"))
-        struck = among(jobs.c.id, [job.id for job in lost if not job.progressed])
+        lost = change.lock(in_array(jobs.c.worker, gone), has_status("running"))
+        struck = in_array(jobs.c.id, [job.id for job in lost if not job.progressed])
         change.connection.execute(update(jobs).where(struck).values(strikes=jobs.c.strikes + 1))
         for job in lost:
             if job.stopping or job.progressed or job.strikes + 1 < LOST_LEASE_BUDGET:

@@ -6,7 +6,7 @@ from sqlalchemy import update
 
 from batchmill.attempt import AttemptKey, Checkpoint, Outcome
 from batchmill.store.db.database import Database
-from batchmill.store.db.in_array import among
+from batchmill.store.db.in_array import in_array
 from batchmill.store.db.tables import has_status, jobs
 from batchmill.store.queue import checkpoints as saved
 from batchmill.store.queue.changes import Ended, changing
@@ -22,7 +22,7 @@ def record(
     job_ids = {job_id for job_id, _ in handed_back}
     job_ids.update((o.job_id for o in outcomes), (c.job_id for c in checkpoints))
     with changing(database) as change:
-        locked = change.lock(among(jobs.c.id, job_ids), has_status("running"))
+        locked = change.lock(in_array(jobs.c.id, job_ids), has_status("running"))
         held = {(job.id, job.attempts): job for job in locked}
         for outcome in outcomes:
             if outcome.replies and (job := held.pop(outcome.key, None)):
@@ -33,7 +33,7 @@ def record(
         advanced = (held[item.key] for item in accepted)
         if first := {job.id for job in advanced if job.strikes or not job.progressed}:
             progress = (
-                update(jobs).where(among(jobs.c.id, first)).values(progressed=True, strikes=0)
+                update(jobs).where(in_array(jobs.c.id, first)).values(progressed=True, strikes=0)
             )
             change.connection.execute(progress)
         for outcome in outcomes:

@@ -6,10 +6,10 @@ from batchmill.errors import InputError
 from batchmill.store.db import ids
 from batchmill.store.db.clock import now
 from batchmill.store.db.database import Database
-from batchmill.store.db.in_array import among
-from batchmill.store.db.tables import batches, jobs, receipts
+from batchmill.store.db.in_array import in_array
+from batchmill.store.db.tables import batches, idempotency_keys, jobs
 from batchmill.store.queue.changes import changing
-from batchmill.store.queue.controls import update_lanes
+from batchmill.store.queue.controls import update_partitions
 
 _GROUP = 2000
 _LONG_AGO_SECONDS = -86_400
@@ -21,7 +21,7 @@ def delete_job(database: Database, job_id: str) -> None:
         for job in change.lock(jobs.c.id == job_id):
             if job.batch_id:
                 raise InputError(f"{job_id} is part of {job.batch_id}; delete the whole batch")
-            change.tally.add(job.lane_id, **{job.status: -1})
+            change.tally.add(job.partition_id, **{job.status: -1})
             change.connection.execute(delete(jobs).where(jobs.c.id == job_id))
 
 
@@ -30,8 +30,8 @@ def delete_batch(database: Database, batch_id: str) -> None:
     hidden = {"staged_until": now(_LONG_AGO_SECONDS), "name": None, "key": None}
     with database.write() as connection:
         connection.execute(update(batches).filter_by(id=batch_id).values(hidden))
-        connection.execute(delete(receipts).filter_by(batch_id=batch_id))
-        update_lanes(connection, batch_id, queued=0)
+        connection.execute(delete(idempotency_keys).filter_by(batch_id=batch_id))
+        update_partitions(connection, batch_id, queued=0)
     discard(database, batch_id)
 
 
@@ -60,6 +60,6 @@ def discard(database: Database, batch_id: str, *, wait: bool = True) -> None:
                 change.connection.execute(delete(batches).where(staged))
                 return
             change.connection.execute(
-                delete(jobs).where(among(jobs.c.id, [job.id for job in group]))
+                delete(jobs).where(in_array(jobs.c.id, [job.id for job in group]))
             )
         after = group[-1].id

@@ -1,24 +1,26 @@
-"""Changes to the lanes' counts, gathered over a transaction and written once."""
+"""Changes to the partitions' counts, gathered over a transaction and written once."""
 
 from collections import Counter, defaultdict
 
 from sqlalchemy import Connection, update
 
 from batchmill.result import Status
-from batchmill.store.db.tables import lanes
+from batchmill.store.db.tables import partitions
 
 
 class Tally:
     def __init__(self) -> None:
         self._changes: defaultdict[int, Counter[str]] = defaultdict(Counter)
 
-    def add(self, lane_id: int, **amounts: int) -> None:
-        self._changes[lane_id].update(amounts)
+    def add(self, partition_id: int, **amounts: int) -> None:
+        self._changes[partition_id].update(amounts)
 
-    def move(self, lane_id: int, source: Status, target: Status, count: int = 1) -> None:
-        self.add(lane_id, **{source: -count, target: count})
+    def move(self, partition_id: int, source: Status, target: Status, count: int = 1) -> None:
+        self.add(partition_id, **{source: -count, target: count})
 
     def write(self, connection: Connection) -> None:
-        for lane_id, amounts in sorted(self._changes.items()):
-            values = {name: lanes.c[name] + amount for name, amount in sorted(amounts.items())}
-            connection.execute(update(lanes).where(lanes.c.id == lane_id).values(values))
+        for partition_id, amounts in sorted(self._changes.items()):
+            values = {name: partitions.c[name] + amount for name, amount in sorted(amounts.items())}
+            connection.execute(
+                update(partitions).where(partitions.c.id == partition_id).values(values)
+            )

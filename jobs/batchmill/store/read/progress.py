@@ -1,4 +1,4 @@
-"""How far the work has come, from the lanes' counts: the cost does not depend on batch sizes."""
+"""How far the work has come, from the partitions' counts, at a cost that no batch size changes."""
 
 from collections import Counter
 from collections.abc import Sequence
@@ -12,7 +12,14 @@ from batchmill.errors import NotFoundError
 from batchmill.result import BatchStatus, FinishReason, Status, Usage
 from batchmill.store.db.clock import now
 from batchmill.store.db.database import Database
-from batchmill.store.db.tables import batches, has_status, jobs, lane_has_queued, lanes, workers
+from batchmill.store.db.tables import (
+    batches,
+    has_status,
+    jobs,
+    partition_has_queued,
+    partitions,
+    workers,
+)
 
 _published = batches.c.staged_until.is_(None)
 _alive = workers.c.lease_expires_at > now()
@@ -62,10 +69,10 @@ def of_batch(database: Database, batch_id: str) -> BatchStatus:
 def tokens_per_second(database: Database) -> Counter[str]:
     """For each batch, its share of its workers' recent speeds, going by the jobs that they hold."""
     query = (
-        select(workers.c.id, workers.c.tokens_per_second, lanes.c.batch_id, func.count())
-        .select_from(workers.join(jobs, jobs.c.worker == workers.c.id).join(lanes))
+        select(workers.c.id, workers.c.tokens_per_second, partitions.c.batch_id, func.count())
+        .select_from(workers.join(jobs, jobs.c.worker == workers.c.id).join(partitions))
         .where(_alive, has_status("running"))
-        .group_by(workers.c.id, workers.c.tokens_per_second, lanes.c.batch_id)
+        .group_by(workers.c.id, workers.c.tokens_per_second, partitions.c.batch_id)
     )
     with database.read() as connection:
         rows = connection.execute(query).all()
@@ -80,7 +87,7 @@ def tokens_per_second(database: Database) -> Counter[str]:
 
 def overview(database: Database, newest: int = 20) -> Overview:
     recent = select(batches.c.id).where(_published).order_by(batches.c.id.desc()).limit(newest)
-    waiting = select(lanes.c.batch_id).where(lane_has_queued)
+    waiting = select(partitions.c.batch_id).where(partition_has_queued)
     shown = batches.c.id.in_(recent) | batches.c.id.in_(waiting)
     running = select(func.count()).where(jobs.c.worker == workers.c.id, has_status("running"))
     worker_query = select(
@@ -88,11 +95,11 @@ def overview(database: Database, newest: int = 20) -> Overview:
         running.label("running"),
         *workers.c["tokens_per_second", "kv_used", "kv_size", "last_seen_at"],
     )
-    queued = select(lanes.c.model, func.sum(lanes.c.queued)).where(lane_has_queued)
+    queued = select(partitions.c.model, func.sum(partitions.c.queued)).where(partition_has_queued)
     with database.read() as connection:
         batch_rows = connection.execute(select(batches).where(shown).order_by(batches.c.id)).all()
         worker_rows = connection.execute(worker_query.where(_alive).order_by(workers.c.id)).all()
-        queued_rows = connection.execute(queued.group_by(lanes.c.model)).all()
+        queued_rows = connection.execute(queued.group_by(partitions.c.model)).all()
         return Overview(
             batches=_statuses(connection, batch_rows),
             workers=[WorkerStatus(**row._asdict()) for row in worker_rows],
@@ -112,28 +119,34 @@ def _served(connection: Connection) -> dict[str | None, list[str]]:
 
 def _statuses(connection: Connection, rows: Sequence[Row[*tuple[Any, ...]]]) -> list[BatchStatus]:
     served = _served(connection)
-    lanes_of: dict[str, list[Row[*tuple[Any, ...]]]] = {row.id: [] for row in rows}
-    for lane in connection.execute(select(lanes).where(lanes.c.batch_id.in_(lanes_of))):
-        lanes_of[lane.batch_id].append(lane)
-    return [_status(row, lanes_of[row.id], served) for row in rows]
+    partitions_of: dict[str, list[Row[*tuple[Any, ...]]]] = {row.id: [] for row in rows}
+    for partition in connection.execute(
+        select(partitions).where(partitions.c.batch_id.in_(partitions_of))
+    ):
+        partitions_of[partition.batch_id].append(partition)
+    return [_status(row, partitions_of[row.id], served) for row in rows]
 
 
 def _status(
     batch: Row[*tuple[Any, ...]],
-    its_lanes: list[Row[*tuple[Any, ...]]],
+    its_partitions: list[Row[*tuple[Any, ...]]],
     served: dict[str | None, list[str]],
 ) -> BatchStatus:
     def total(column: str) -> int:
-        return sum(getattr(lane, column) for lane in its_lanes)
+        return sum(getattr(partition, column) for partition in its_partitions)
 
     counts = {status: total(status) for status in get_args(Status)}
-    models = served.get(batch.id if any(lane.private for lane in its_lanes) else None, [])
-    open_models = {lane.model for lane in its_lanes if lane.queued or lane.running}
+    models = served.get(
+        batch.id if any(partition.private for partition in its_partitions) else None, []
+    )
+    open_models = {
+        partition.model for partition in its_partitions if partition.queued or partition.running
+    }
     return BatchStatus(
         id=batch.id,
         name=batch.name,
         created_at=batch.created_at,
-        models=sorted(lane.model for lane in its_lanes),
+        models=sorted(partition.model for partition in its_partitions),
         total=sum(counts.values()),
         **counts,
         usage=Usage(**{name: total(name) for name in Usage.model_fields}),

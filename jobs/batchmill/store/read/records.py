@@ -14,7 +14,7 @@ from batchmill.layout import implied_row
 from batchmill.result import Result, Usage
 from batchmill.store.db.clock import in_utc
 from batchmill.store.db.replies import exact_texts
-from batchmill.store.db.tables import choices, inputs, jobs, lanes
+from batchmill.store.db.tables import choices, inputs, jobs, partitions
 
 _TIMES = ("created_at", "started_at", "finished_at")
 _NOT_IN_ROWS = (*_TIMES, "model_fingerprint", "attempts", "restarts", "worker", "batch_id", "seed")
@@ -79,13 +79,13 @@ def load(
 
     With `with_rows` they have what a flat row needs, and otherwise what a `Result` does.
     """
-    columns: dict[str, Any] = {**lanes.c, **inputs.c, **choices.c, **jobs.c}
+    columns: dict[str, Any] = {**partitions.c, **inputs.c, **choices.c, **jobs.c}
     # Most readers want one of the times at most, so none is converted here.
     columns |= {name: type_coerce(jobs.c[name], NullType) for name in _TIMES}
     columns |= {name: null() for name in (_NOT_IN_ROWS if with_rows else ("prompt", "cells"))}
     query = (
         select(*(columns[name] for name in Record._fields))
-        .select_from(jobs.join(lanes).join(inputs).outerjoin(choices))
+        .select_from(jobs.join(partitions).join(inputs).outerjoin(choices))
         .where(which, jobs.c.finished_at.is_not(None))
     )
     rows = sorted(map(Record._make, connection.execute(query).all()), key=_place)

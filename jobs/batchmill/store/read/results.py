@@ -11,8 +11,8 @@ from batchmill.result import Result
 from batchmill.store.db import ids
 from batchmill.store.db.clock import now
 from batchmill.store.db.database import Database
-from batchmill.store.db.in_array import among
-from batchmill.store.db.tables import batches, completions, jobs, lanes
+from batchmill.store.db.in_array import in_array
+from batchmill.store.db.tables import batches, completions, jobs, partitions
 from batchmill.store.read import records
 from batchmill.store.read.records import Records
 
@@ -30,8 +30,8 @@ def standing(
     )
     query = (
         select(jobs.c.id, state)
-        .select_from(jobs.join(lanes).outerjoin(batches))
-        .where(among(jobs.c.id, job_ids), batches.c.staged_until.is_(None))
+        .select_from(jobs.join(partitions).outerjoin(batches))
+        .where(in_array(jobs.c.id, job_ids), batches.c.staged_until.is_(None))
     )
     with database.read() as connection:
         return {row[0]: row[1] for row in connection.execute(query)}
@@ -50,7 +50,9 @@ def of_jobs(database: Database, job_ids: Sequence[str]) -> Iterator[Result]:
     """The results of those that have ended."""
     for start in range(0, len(job_ids), _PAGE_JOBS):
         with database.read() as connection:
-            page = records.load(connection, among(jobs.c.id, job_ids[start : start + _PAGE_JOBS]))
+            page = records.load(
+                connection, in_array(jobs.c.id, job_ids[start : start + _PAGE_JOBS])
+            )
         yield from map(records.result_of, page)
 
 
@@ -102,7 +104,9 @@ def ended_after(
     while True:
         with database.read() as connection:
             numbers = _next_page(connection, number, *scope, number > cursor)
-            page = records.load(connection, among(jobs.c.id, numbers), with_rows) if numbers else []
+            page = (
+                records.load(connection, in_array(jobs.c.id, numbers), with_rows) if numbers else []
+            )
         # The whole page may have been retried or deleted between the two queries.
         if page or not numbers:
             return sorted((numbers[job[0].id], job) for job in page)

@@ -9,10 +9,10 @@ from sqlalchemy import Connection, insert, select
 from batchmill.errors import InputError
 from batchmill.names import check_name
 from batchmill.store.db.database import Database
-from batchmill.store.db.tables import receipts
+from batchmill.store.db.tables import idempotency_keys
 
 
-class Receipt(NamedTuple):
+class IdempotencyKey(NamedTuple):
     key: str
     digest: str
 
@@ -26,7 +26,7 @@ class Receipt(NamedTuple):
     def find(self, database: Database) -> str | None:
         """The job or batch that was stored under this key."""
         with database.read() as connection:
-            row = connection.execute(select(receipts).filter_by(key=self.key)).first()
+            row = connection.execute(select(idempotency_keys).filter_by(key=self.key)).first()
         if row and row.digest != self.digest:
             raise InputError(
                 f"idempotency_key: {self.key!r} was used for {row.job_id or row.batch_id}, "
@@ -36,4 +36,4 @@ class Receipt(NamedTuple):
 
     def write(self, connection: Connection, **owner: str) -> None:
         """Raises `IntegrityError` if a rival has committed the key first."""
-        connection.execute(insert(receipts).values(**self._asdict(), **owner))
+        connection.execute(insert(idempotency_keys).values(**self._asdict(), **owner))

@@ -23,12 +23,12 @@ from batchmill.store.db.tables import (
     completions,
     inputs,
     jobs,
-    lanes,
+    partitions,
 )
 from batchmill.store.queue import removal
 from batchmill.store.queue.changes import reserve_numbers
 from batchmill.store.queue.tally import Tally
-from batchmill.store.submit.idempotency import Receipt
+from batchmill.store.submit.idempotency import IdempotencyKey
 from batchmill.store.submit.spool import JobRow, Spool
 
 MAX_PRIORITY = 1_000_000
@@ -78,21 +78,21 @@ def add_job(
 ) -> str:
     # With no sort key, jobs enqueued alone run in the order in which they came.
     row = JobRow.of(request)._replace(sort_key=b"")
-    receipt = Receipt.of(idempotency_key, "job", row.content, terms.priority)
-    if receipt and (first := receipt.find(database)):
+    once = IdempotencyKey.of(idempotency_key, "job", row.content, terms.priority)
+    if once and (first := once.find(database)):
         return first
     job_id = ids.new_job_id()
     try:
         with database.write() as connection:
-            lane_ids = {row.model: _shared_lane(connection, row.model, terms.priority)}
-            _insert_jobs(connection, [(job_id, None, row)], lane_ids, terms.due(connection))
-            if receipt:
-                receipt.write(connection, job_id=job_id)
+            partition_ids = {row.model: _shared_partition(connection, row.model, terms.priority)}
+            _insert_jobs(connection, [(job_id, None, row)], partition_ids, terms.due(connection))
+            if once:
+                once.write(connection, job_id=job_id)
             tally = Tally()
-            tally.add(lane_ids[row.model], queued=1)
+            tally.add(partition_ids[row.model], queued=1)
             tally.write(connection)
     except exc.IntegrityError:
-        if receipt and (rival := receipt.find(database)):
+        if once and (rival := once.find(database)):
             return rival
         raise
     return job_id
@@ -108,33 +108,33 @@ def add_batch(
     idempotency_key: str | None = None,
 ) -> str:
     """Store the batch whole or not at all. Under either key, a repeat returns the first's id."""
-    receipt = Receipt.of(idempotency_key, "batch", spool.digest(), name, terms.priority)
+    once = IdempotencyKey.of(idempotency_key, "batch", spool.digest(), name, terms.priority)
 
     def earlier() -> str | None:
         # The name is looked at first, since a twin may commit between the two.
         try:
             found = find_existing(database, name, key)
         except InputError:
-            if receipt and (twin := receipt.find(database)):
+            if once and (twin := once.find(database)):
                 return twin
             raise
-        return found or (receipt.find(database) if receipt else None)
+        return found or (once.find(database) if once else None)
 
     if existing := earlier():
         return existing
     removal.sweep(database)
     batch_id = ids.new_batch_id()
     try:
-        lane_ids, invalid = _stage(database, batch_id, spool, terms), spool.invalid_rows()
+        partition_ids, invalid = _stage(database, batch_id, spool, terms), spool.invalid_rows()
         with database.write() as connection:
             _update_staged(connection, batch_id, staged_until=None, name=name, key=key)
-            if receipt:
-                receipt.write(connection, batch_id=batch_id)
+            if once:
+                once.write(connection, batch_id=batch_id)
             tally = Tally()
-            for model, lane_id in lane_ids.items():
-                tally.add(lane_id, queued=spool.counts[model])
+            for model, partition_id in partition_ids.items():
+                tally.add(partition_id, queued=spool.counts[model])
             if spool.invalid:
-                tally.add(lane_ids[spool.first_model], failed=spool.invalid)
+                tally.add(partition_ids[spool.first_model], failed=spool.invalid)
             tally.write(connection)
             if spool.invalid:
                 _number_invalid(connection, batch_id, invalid)
@@ -160,26 +160,28 @@ def find_existing(database: Database, name: str | None, key: str | None) -> str 
     return None
 
 
-def _shared_lane(connection: Connection, model: str, priority: int) -> int:
-    query = select(lanes.c.id).filter_by(batch_id=None, model=model, priority=priority)
-    if (lane_id := connection.scalar(query)) is None:
+def _shared_partition(connection: Connection, model: str, priority: int) -> int:
+    query = select(partitions.c.id).filter_by(batch_id=None, model=model, priority=priority)
+    if (partition_id := connection.scalar(query)) is None:
         values = {"model": model, "priority": priority}
-        connection.execute(upsert(connection, lanes).values(values).on_conflict_do_nothing())
-        lane_id = connection.execute(query).scalar_one()
-    return int(lane_id)
+        connection.execute(upsert(connection, partitions).values(values).on_conflict_do_nothing())
+        partition_id = connection.execute(query).scalar_one()
+    return int(partition_id)
 
 
 def _stage(database: Database, batch_id: str, spool: Spool, terms: Terms) -> dict[str, int]:
-    """Write the jobs. Their lanes still count none as queued, so no worker looks at them."""
+    """Write the jobs. Their partitions still count none as queued, so no worker looks at them."""
     with database.write() as connection:
         add_batch = insert(batches).values(created_at=now(), staged_until=now(STAGING_SECONDS))
         connection.execute(add_batch, {"id": batch_id, "layout": spool.layout.model_dump_json()})
-        add_lane = insert(lanes).values(
+        add_partition = insert(partitions).values(
             batch_id=batch_id, priority=terms.priority, private=terms.private
         )
         due = terms.due(connection)
-        lane_ids = {
-            model: connection.execute(add_lane.returning(lanes.c.id), {"model": model}).scalar_one()
+        partition_ids = {
+            model: connection.execute(
+                add_partition.returning(partitions.c.id), {"model": model}
+            ).scalar_one()
             for model in spool.counts
         }
 
@@ -191,7 +193,7 @@ def _stage(database: Database, batch_id: str, spool: Spool, terms: Terms) -> dic
         )
         with database.write() as connection:
             if connection.scalar(keep):
-                _insert_jobs(connection, rows, lane_ids, due)
+                _insert_jobs(connection, rows, partition_ids, due)
             _update_staged(connection, batch_id, staged_until=now(STAGING_SECONDS))
 
     # While PostgreSQL indexes one chunk, the next can be sent.
@@ -205,7 +207,7 @@ def _stage(database: Database, batch_id: str, spool: Spool, terms: Terms) -> dic
                 pending.pop(0).result()
         for future in pending:
             future.result()
-    return lane_ids
+    return partition_ids
 
 
 def _number_invalid(connection: Connection, batch_id: str, invalid: list[tuple[int, int]]) -> None:
@@ -231,7 +233,7 @@ def _update_staged(connection: Connection, batch_id: str, **values: Any) -> None
 def _insert_jobs(
     connection: Connection,
     rows: Sequence[tuple[str, int | None, JobRow]],
-    lane_ids: dict[str, int],
+    partition_ids: dict[str, int],
     deadline: datetime | None,
 ) -> None:
     created_at = connection.scalar(select(now()))
@@ -240,11 +242,11 @@ def _insert_jobs(
         (False, {"status": "failed", "error_code": INVALID_INPUT, "finished_at": created_at}),
     ):
         new = [
-            (job_id, lane_ids[row.model], row.sort_key, row.error, row.size)
+            (job_id, partition_ids[row.model], row.sort_key, row.error, row.size)
             for job_id, _, row in rows
             if (row.error is None) == is_valid
         ]
-        names = ("id", "lane_id", "sort_key", "error", "size")
+        names = ("id", "partition_id", "sort_key", "error", "size")
         insert_tuples(connection, jobs, names, new, created_at=created_at, **state)
     new_inputs = [(job_id, position, *_input_of(row)) for job_id, position, row in rows]
     insert_tuples(connection, inputs, ("job_id", "position", *_INPUT_COLUMNS), new_inputs)
