@@ -11,8 +11,8 @@ import time
 from contextlib import suppress
 from dataclasses import replace
 
-from batchmill.cli.terminal import interrupt_once, start_logging
 from batchmill.errors import BatchmillError, InputError, ModelError
+from batchmill.terminal import interrupt_once, start_logging
 from batchmill_worker.config import WorkerConfig
 from batchmill_worker.service import Service, serve
 

@@ -15,9 +15,9 @@ import click
 
 from batchmill.cli import operations, options, reports
 from batchmill.cli.options import Values
-from batchmill.cli.terminal import interrupt_once, say, start_logging
 from batchmill.errors import BatchmillError, InputError, RefusedFileError
 from batchmill.names import check_name, default_alias
+from batchmill.terminal import interrupt_once, say, start_logging
 
 if TYPE_CHECKING:
     from batchmill.inputs.input_file import InputFile

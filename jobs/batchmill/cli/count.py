@@ -7,11 +7,11 @@ from typing import TYPE_CHECKING
 
 import click
 
-from batchmill.cli.terminal import counted, printable, say
 from batchmill.exports.openai_output import json_line
 from batchmill.inputs.input_file import InputFile
 from batchmill.request import Request, budget_of
 from batchmill.store.submit.spool import Spool
+from batchmill.terminal import counted, printable, say
 
 if TYPE_CHECKING:
     from batchmill_worker.executor.prompt.builder import PromptBuilder

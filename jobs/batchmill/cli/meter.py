@@ -8,8 +8,8 @@ from typing import Self, TextIO
 from rich.console import Console
 from rich.progress import BarColumn, Progress, TextColumn, TimeElapsedColumn
 
-from batchmill.cli.terminal import counted
 from batchmill.result import BatchStatus
+from batchmill.terminal import counted
 
 LINE_SECONDS = 10
 

@@ -8,7 +8,7 @@ import click
 
 from batchmill.cli import options
 from batchmill.cli.options import Values
-from batchmill.cli.terminal import counted, say
+from batchmill.terminal import counted, say
 
 if TYPE_CHECKING:
     from batchmill.client.handles import Batch, Job

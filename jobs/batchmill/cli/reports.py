@@ -8,7 +8,7 @@ import click
 from batchmill.cli import options
 from batchmill.cli.operations import open_handle, target
 from batchmill.cli.options import Values
-from batchmill.cli.terminal import counted, say
+from batchmill.terminal import counted, say
 
 
 @click.command()

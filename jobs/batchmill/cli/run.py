@@ -8,7 +8,6 @@ from contextlib import ExitStack
 
 from batchmill.cli.meter import Meter
 from batchmill.cli.summary import say_summary
-from batchmill.cli.terminal import counted, say
 from batchmill.errors import InputError
 from batchmill.exports.export import Export
 from batchmill.inputs.input_file import InputFile
@@ -18,6 +17,7 @@ from batchmill.store.read import progress, results
 from batchmill.store.submit import submissions
 from batchmill.store.submit.spool import Spool
 from batchmill.store.submit.submissions import Terms
+from batchmill.terminal import counted, say
 from batchmill_worker.config import WorkerConfig, start_executor
 from batchmill_worker.local import work_until_done
 from batchmill_worker.loop.worker_loop import Feed

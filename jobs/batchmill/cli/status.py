@@ -5,10 +5,10 @@ from typing import get_args
 
 import click
 
-from batchmill.cli.terminal import printable
 from batchmill.exports.openai_output import json_line
 from batchmill.result import BatchStatus, Status
 from batchmill.store.read.progress import Overview
+from batchmill.terminal import printable
 
 _WORKER_HEADINGS = ("WORKER", "HOST", "DEVICE", "MODEL", "JOBS", "TOKENS/S", "KV", "SEEN")
 

@@ -8,13 +8,13 @@ from typing import TextIO
 import click
 
 from batchmill.cli.status import describe
-from batchmill.cli.terminal import counted, say
 from batchmill.result import BatchStatus
 from batchmill.store.db.database import Database
 from batchmill.store.db.tables import INVALID_INPUT
 from batchmill.store.queue import controls
 from batchmill.store.read import results, statistics
 from batchmill.store.read.statistics import Statistics
+from batchmill.terminal import counted, say
 
 Lines = Iterator[tuple[str, str]]
 
