@@ -9,7 +9,7 @@ from openai.types.chat import completion_create_params as chat_params
 
 from batchmill import InputError, Message, Request
 from batchmill.request import MAX_REQUEST_BYTES, budget_of, foreign, parse_request, structure_of
-from batchmill.store.queue.sort_key import sort_key
+from batchmill.store.db.sort_key import sort_key
 from batchmill.store.submit.spool import JobRow
 
 

@@ -4,8 +4,8 @@ from bisect import bisect
 
 from sqlalchemy import Connection, select
 
+from batchmill.store.db.sort_key import shared_bytes, stem
 from batchmill.store.db.tables import has_status, jobs
-from batchmill.store.queue.sort_key import shared_bytes, stem
 
 # How far a claim looks past the head of the queue. A longer run of relatives can afford a second
 # prefill of its prefix.

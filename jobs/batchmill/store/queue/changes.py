@@ -26,8 +26,8 @@ from batchmill.store.db.tables import (
     jobs,
     partitions,
 )
+from batchmill.store.db.tally import Tally
 from batchmill.store.queue import checkpoints as saved
-from batchmill.store.queue.tally import Tally
 
 _WHY_STOPPED: dict[Status, Failure] = {
     "cancelled": Failure(code="cancelled", message="the job was cancelled"),

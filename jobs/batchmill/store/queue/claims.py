@@ -21,10 +21,10 @@ from batchmill.store.db.tables import (
     partitions,
     workers,
 )
+from batchmill.store.db.tally import Tally
 from batchmill.store.queue import affinity, leases
 from batchmill.store.queue import checkpoints as saved
 from batchmill.store.queue.leases import Worker
-from batchmill.store.queue.tally import Tally
 
 # A worker takes one job at a time with this many strikes, so the guilty one takes no other along.
 _SUSPECT_STRIKES = leases.LOST_LEASE_BUDGET - 2

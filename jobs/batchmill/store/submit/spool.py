@@ -22,7 +22,7 @@ from batchmill.request import (
 )
 from batchmill.result import Endpoint
 from batchmill.store.db.replies import shown
-from batchmill.store.queue.sort_key import sort_key
+from batchmill.store.db.sort_key import sort_key
 
 ReplyClasses = dict[str | None, type[BaseModel]]
 """The pydantic classes that requests gave as `response_format`, by `schema_key`."""

@@ -25,9 +25,9 @@ from batchmill.store.db.tables import (
     jobs,
     partitions,
 )
+from batchmill.store.db.tally import Tally
 from batchmill.store.queue import removal
 from batchmill.store.queue.changes import reserve_numbers
-from batchmill.store.queue.tally import Tally
 from batchmill.store.submit.idempotency import IdempotencyKey
 from batchmill.store.submit.spool import JobRow, Spool
 
