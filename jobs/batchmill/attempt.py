@@ -91,6 +91,8 @@ class Assignment(_OfAttempt):
     """What earlier attempts have generated."""
     cached_tokens: int | None = None
     """As the first of those attempts found it."""
+    runs_alone: bool = False
+    """It is on its last try, so a worker that dies with it must have had no other job."""
 
     def after(self, checkpoints: list["Checkpoint"]) -> "Assignment":
         if not checkpoints:

@@ -36,6 +36,10 @@ class DatabaseUnavailableError(DatabaseError):
     """The database may well answer later, so whoever can wait does."""
 
 
+class DatabasePermissionError(DatabaseError):
+    """This connection may not do that, though it may still be able to read."""
+
+
 class BrokerError(BatchmillError):
     """Redis cannot be reached or used."""
 

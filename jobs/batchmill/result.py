@@ -115,6 +115,24 @@ class Result(_Record):
         return self.choices[0].parsed if self.choices else None
 
 
+class Notice(_Record):
+    """Something to know about a batch: a `code` for programs, and a `message` for people."""
+
+    code: str
+    message: str
+
+
+class Origin(_Record):
+    """Where a batch came from. What does not apply, or was not recorded, is `None`."""
+
+    file: str | None = None
+    template: str | None = None
+    system: str | None = None
+    defaults: dict[str, JsonValue] | None = None
+    version: str | None = None
+    """Of the batchmill that stored it."""
+
+
 class BatchStatus(_Record):
     """A batch's counts at one moment."""
 
@@ -135,6 +153,15 @@ class BatchStatus(_Record):
     """The models that have jobs waiting in this batch and no live worker."""
     served_models: list[str]
     """Every model that a live worker serves."""
+    generating: int = 0
+    """Those of the running jobs that have a slot. The others are claimed, and wait for one."""
+    waiting: list[Notice] = []
+    """Why it does not advance; empty while it does."""
+    warnings: list[Notice] = []
+    model_fingerprints: list[str] = []
+    """Those that have worked on it."""
+    strict_model: bool = False
+    origin: Origin = Origin()
 
     @computed_field  # type: ignore[prop-decorator]
     @property

@@ -1,16 +1,19 @@
 """Faults, with real processes, Redis and PostgreSQL. After each, the batch ends unaided."""
 
+import os
 import signal
 import subprocess
 import sys
 import time
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import closing
 
 import psutil
 import psycopg
 import pytest
 import redis
 
+from batchmill.store.db.database import Database
 from tests.support.commands import (
     KILLED_PRODUCER,
     executor_of,
@@ -20,7 +23,7 @@ from tests.support.commands import (
     write_jsonl,
 )
 from tests.support.executors import Executor
-from tests.support.stores import query, saved_tokens
+from tests.support.stores import add_batch, query, saved_tokens
 from tests.support.tiny_models import Vocab, write_scripted_model
 
 SLOW = {"PROBE_STEP_SECONDS": 0.03}
@@ -183,7 +186,7 @@ def test_a_job_that_brings_the_executor_down_fails_alone(fleet, fault, words):
 
 
 def test_redis_emptied_restarted_and_down_at_submit(fleet, redis_server, broker_url):
-    fleet.start_worker(fleet.model, "--parallel", 2, PROBE_STEP_SECONDS=0.01)
+    worker = fleet.start_worker(fleet.model, "--parallel", 2, PROBE_STEP_SECONDS=0.01)
     batch = fleet.client.submit(requests(30, 10), model="m")
     wait_until(lambda: batch.status().succeeded)
     with redis.Redis.from_url(broker_url) as server:
@@ -191,12 +194,25 @@ def test_redis_emptied_restarted_and_down_at_submit(fleet, redis_server, broker_
     wait_until(lambda: batch.status().succeeded > 8)
     redis_server.stop()
     late = fleet.client.submit(requests(12, 10), model="m")
-    time.sleep(2)
-    # The worker may hold one last ticket, which is good for four jobs.
-    assert late.status().queued >= 8, "every claim starts from a ticket"
-    redis_server.start()
     results = assert_whole(fleet, batch, 30, 10) + assert_whole(fleet, late, 12, 10)
     assert {result.attempts for result in results} == {1}
+    redis_server.start()
+    fleet.client.submit(requests(8), model="m")
+    wait_until(lambda: "wake-up messages are arriving again" in worker.log.read_text())
+
+
+def test_redis_frozen_the_worker_keeps_its_pace_and_still_stops(fleet, redis_server):
+    worker = fleet.start_worker(fleet.model, "--parallel", 2)
+    os.kill(redis_server.pid, signal.SIGSTOP)
+    try:
+        with closing(Database(fleet.url)) as database:
+            add_batch(database, requests(200, 2))
+        # Were each claim or commit to wait for Redis's timeout, this would take minutes.
+        wait_until(lambda: query(fleet.url, "SELECT 1 FROM batch_summary WHERE succeeded = 200"))
+        worker.terminate()
+        assert worker.wait(10) == 0
+    finally:
+        os.kill(redis_server.pid, signal.SIGCONT)
 
 
 def test_postgresql_restarted_workers_hold_their_results_and_clients_wait(
@@ -245,3 +261,71 @@ def test_a_full_disk_under_postgresql_is_logged_and_loses_nothing(fleet):
     query(fleet.url, "DROP FUNCTION full_disk CASCADE")
     assert {result.attempts for result in assert_whole(fleet, batch, 3, 10)} == {1}
     assert len(query(fleet.url, "SELECT id FROM batches")) == 1
+
+
+@pytest.mark.parametrize("fault", ["kill_worker", "stop_worker"])
+def test_a_job_that_brings_whole_workers_down_fails_within_its_budget_and_alone(fleet, fault):
+    """It first waits for a slot, which is no proof that it is harmless."""
+    poison = {"PROBE_FAULT": fault, "PROBE_FAULT_TOKEN": Vocab().id("<|im_start|>")}
+    batch = fleet.client.submit(requests(2, 40), model="m", priority=1)
+    guilty = fleet.client.submit([{"prompt": "<|im_start|>"}], model="m")
+    deaths = 0
+    while not guilty.status().done:
+        worker = fleet.start("worker", "--model", fleet.model, "--parallel", 1, **poison, **SLOW)
+        wait_until(lambda worker=worker: worker.poll() is not None or guilty.status().done)
+        deaths += "is ready" in worker.log.read_text() and worker.poll() is not None
+        assert deaths <= 5
+    (result,) = guilty.as_completed(0)
+    assert (result.error.code, result.attempts) == ("worker_lost", 5)
+    assert_whole(fleet, batch, 2, 40)
+
+
+def test_cancel_and_sigterm_do_not_wait_for_a_claim_to_be_tokenized(fleet, counts):
+    slow = {"PROBE_SLOW_TEXT": "Slow", "PROBE_SLOW_SECONDS": 3600, "PROBE_COUNTS": counts}
+    worker = fleet.start_worker(fleet.model, "--checkpoint-seconds", 3600, **slow, **SLOW)
+    running = fleet.client.submit(requests(1, 4000), model="m")
+    wait_until(lambda: sampled_tokens(counts))
+    stuck = fleet.client.submit(["Slow"] * 3, model="m")
+    wait_until(lambda: stuck.status().running)
+    stuck.cancel()
+    assert stuck.wait(10).cancelled == 3
+    worker.terminate()
+    assert worker.wait(10) == 0
+    assert running.status().queued == 1
+    assert saved_tokens(fleet.url) == sampled_tokens(counts)
+
+
+def test_a_job_that_hangs_while_it_is_tokenized_fails_alone_though_others_go_on(fleet):
+    slow = {"PROBE_SLOW_TEXT": "Slow", "PROBE_SLOW_SECONDS": 3600}
+    fleet.start_worker(fleet.model, "--hang-seconds", 1, **slow, **SLOW)
+    other = fleet.client.submit(requests(1, 4000), model="m")
+    wait_until(lambda: saved_tokens(fleet.url))
+    guilty = fleet.client.enqueue("Slow", model="m").wait(30)
+    assert (guilty.error.code, other.status().running) == ("executor_crashed", 1)
+
+
+def test_exit_when_idle_does_not_take_a_locked_database_for_an_empty_queue(fleet):
+    batch = fleet.client.submit(requests(1, 2), model="m")
+    with psycopg.connect(fleet.url) as blocker:
+        blocker.execute("LOCK batchmill.inputs")
+        worker = fleet.start_worker(fleet.model, "--exit-when-idle", "--lease-seconds", 60)
+        time.sleep(4.5)
+    assert worker.wait(30) == 0
+    assert batch.status().succeeded == 1
+
+
+@pytest.mark.parametrize("how", ["renamed over it", "overwritten"])
+def test_new_weights_never_give_results_under_the_old_fingerprint(fleet, how):
+    worker = fleet.start_worker(fleet.model)
+    other = write_scripted_model(fleet.folder / "other.gguf", [b"b"])
+    if how == "overwritten":
+        with fleet.model.open("r+b") as file:
+            file.write(other.read_bytes())
+    else:
+        other.replace(fleet.model)
+        assert fleet.client.enqueue("Hi", model="m", temperature=0).result(30).text == "a"
+        executor_of(worker).kill()
+    batch = fleet.client.submit(["Hi"], model="m", temperature=0)
+    assert worker.wait(15) == 2
+    assert "has changed since this worker started" in worker.log.read_text()
+    assert batch.status().queued == 1

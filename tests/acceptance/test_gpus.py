@@ -4,6 +4,7 @@ import json
 import subprocess
 
 import psutil
+import psycopg
 import pytest
 
 from tests.acceptance.test_real_model import EXPECTED, MODEL, REQUESTS
@@ -70,6 +71,21 @@ def test_gpu_all_supervises_one_worker_for_each_device(fleet, tiny_model, postgr
     assert launcher.wait(10) == (0 if stop == "terminate" else -9)
     wait_until(lambda: all(map(has_ended, family)))
     assert devices(postgres_url) == []
+
+
+def test_gpu_all_restarts_a_worker_that_a_database_error_ended_during_a_claim(
+    fleet, tiny_model, postgres_url
+):
+    batch = fleet.client.submit(["Hi"], model="tiny", max_tokens=1)
+    with psycopg.connect(postgres_url) as blocker:
+        blocker.execute("LOCK batchmill.inputs")
+        launcher = fleet.start_worker(tiny_model, "--gpu", "all", PROBE_GPUS=1, PROBE_CUDA=1)
+        blocked = "SELECT 1 FROM pg_stat_activity WHERE wait_event_type = 'Lock'"
+        wait_until(lambda: query(postgres_url, blocked + " AND query LIKE '%inputs.body%'"))
+        query(postgres_url, "ALTER TABLE batches RENAME TO away")
+        wait_until(lambda: "restarting it" in launcher.log.read_text(), 15)
+        query(postgres_url, "ALTER TABLE away RENAME TO batches")
+    assert batch.wait(60).succeeded == 1
 
 
 def test_gpu_all_with_a_cpu_build_exits_with_the_fix(fleet, tiny_model):

@@ -27,12 +27,13 @@ def saved_tokens(url):
     return int(query(url, sql)[0]["tokens"])
 
 
-def add_batch(database, requests, model="m", priority=0, deadline=None, private=False, **options):
+def add_batch(
+    database, requests, model="m", priority=0, deadline=None, private=False, strict=False, **options
+):
+    terms = submissions.Terms(priority, deadline, private, strict)
     with Spool() as spool:
         parse_each(requests, spool.add, model=model)
-        return submissions.add_batch(
-            database, spool, terms=submissions.Terms(priority, deadline, private), **options
-        )
+        return submissions.add_batch(database, spool, terms=terms, **options)
 
 
 def worker(name="w1", **fields):

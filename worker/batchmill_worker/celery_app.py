@@ -1,42 +1,44 @@
-"""The Celery side of a worker: it takes tickets, and issues one when it has room and sees work.
+"""The Celery side of a worker, which claims jobs for each wake-up message.
 
 `celery -A batchmill_worker.celery_app inspect active` reaches the workers through `app`.
 """
 
-import os
 import socket
 import threading
 import time
+from concurrent.futures import FIRST_COMPLETED, Future, wait
 from contextlib import suppress
 from typing import Any, Self
 
 from celery import Celery
 from celery.worker import WorkController, state
 
+from batchmill.attempt import AttemptKey
 from batchmill.broker import WAKE_UP_TASK, Broker, queue_name
-from batchmill.errors import BrokerError, DatabaseUnavailableError
+from batchmill.errors import BrokerError
 from batchmill.settings import load_settings
-from batchmill_worker.loop.in_flight import Claim
-from batchmill_worker.loop.worker_loop import Feed
+from batchmill_worker.loop.worker_loop import WorkerLoop
 
 _STOP_SECONDS = 1.5
 _PASS_ON_SECONDS = 0.03
 
 
-class TicketDesk:
-    """Runs a Celery worker in a thread. Each task claims a share of jobs and lasts as they do.
+class CeleryWorker:
+    """Runs in a thread. Each task waits for room, claims some jobs, and lasts as long as they do.
 
-    One task waits for room at a time. While it does, the worker takes no further ticket, which
-    leaves those in Redis to workers that can use them.
+    While one task waits for room, the worker takes no further message, which leaves those in Redis
+    to workers that can use them.
     """
 
-    def __init__(self, broker: Broker, feed: Feed) -> None:
-        self._feed = feed
-        self._waiting = threading.Lock()
-        self._failure: Exception | None = None
-        self.redeemed = threading.Event()
-        """Set whenever a task has made its claim, and so no longer waits."""
-        app, queue = broker.app, queue_name(feed.worker.model)
+    def __init__(self, broker: Broker, loop: WorkerLoop) -> None:
+        self._loop = loop
+        self._claiming = threading.Lock()
+        self._closed: Future[Any] = Future()
+        self.wake_ups = 0
+        """How many messages have led to a claim."""
+        self.has_claimed = threading.Event()
+        """Set after each, when the worker is ready for the next message."""
+        app, queue = broker.app, queue_name(loop.worker.model)
         app.conf.update(
             broker_connection_max_retries=None,
             broker_connection_retry_on_startup=True,
@@ -45,14 +47,14 @@ class TicketDesk:
         )
         # Pool threads look their task up in the default app. This process is batchmill's own.
         app.set_default()
-        self._task = app.task(name=WAKE_UP_TASK, shared=False, lazy=False)(self._redeem)
+        self._task = app.task(name=WAKE_UP_TASK, shared=False, lazy=False)(self._wake_up)
         self._controller = _Controller(
             app=app,
-            hostname=f"batchmill@{feed.worker.id}",
+            hostname=f"batchmill@{loop.worker.id}",
             queues=[queue],
             # The solo pool answers no ping during a task, and CUDA does not survive a fork.
             pool_cls="threads",
-            concurrency=2 * feed.holdings.capacity + 2,
+            concurrency=2 * loop.in_flight.capacity + 2,
             without_mingle=True,
             without_gossip=True,
         )
@@ -61,55 +63,48 @@ class TicketDesk:
     def __enter__(self) -> Self:
         return self
 
-    def open(self) -> None:
+    def start(self) -> None:
         self._thread.start()
 
-    def __exit__(self, _kind: object, error: BaseException | None, _trace: object) -> None:
-        """The feed must be closed by now, or its tasks will not return."""
+    def __exit__(self, *_: object) -> None:
+        """The worker loop must be closed by now, or the tasks will not return."""
+        self._closed.set_result(None)
         state.should_stop = 0  # type: ignore[assignment]
         self._controller.wake()
         if self._thread.is_alive():
             self._thread.join(_STOP_SECONDS)
-        if self._thread.is_alive():
-            # A task is stuck in a call to a server, and Python would wait for its thread at exit.
-            leave = threading.Timer(0.3, os._exit, [2 if isinstance(error, Exception) else 0])
-            leave.daemon = True
-            leave.start()
 
     @property
-    def has_ticket(self) -> bool:
-        return self._waiting.locked()
+    def is_claiming(self) -> bool:
+        return self._claiming.locked()
 
     def check(self) -> None:
-        if self._failure:
-            raise self._failure
         if not self._thread.is_alive():
             raise BrokerError("the Celery worker has stopped; the log above says why")
 
-    def _redeem(self) -> int:
-        """Returns the number of jobs that this ticket brought."""
-        claim = self._claim_when_there_is_room()
+    def _wake_up(self) -> int:
+        """Returns the number of jobs that this message brought."""
+        jobs = self._claim()
         self._controller.make_way(self._task.request.id)
-        if not claim.size:
-            # The jobs may be left to another worker, which needs a ticket; but do not spin.
+        if not jobs:
+            # The jobs may be left to another worker, which needs a message; but do not spin.
             time.sleep(_PASS_ON_SECONDS)
-        self.redeemed.set()
-        claim.wait()
-        return claim.size
+        self.has_claimed.set()
+        self._loop.in_flight.wait_until_gone(jobs)
+        return len(jobs)
 
-    def _claim_when_there_is_room(self) -> Claim:
-        if not self._waiting.acquire(blocking=False):
-            return Claim(0)
+    def _claim(self) -> list[AttemptKey]:
+        if not self._claiming.acquire(blocking=False):
+            return []
         try:
-            return self._feed.claim() if self._feed.holdings.wait_for_room() else Claim(0)
-        except DatabaseUnavailableError as error:
-            self._feed.outage.back_off(error)
-            return Claim(0)
-        except Exception as error:
-            self._failure = error
-            return Claim(0)
+            # Python waits for the pool's threads at exit, so none of them may block in SQL.
+            claimed: Future[list[AttemptKey]] = Future()
+            self._loop.spawn(lambda: claimed.set_result(self._loop.claimer.claim()))
+            wait([claimed, self._closed], return_when=FIRST_COMPLETED)
+            self.wake_ups += 1
+            return claimed.result() if claimed.done() else []
         finally:
-            self._waiting.release()
+            self._claiming.release()
 
 
 class _Controller(WorkController):

@@ -10,6 +10,7 @@ from batchmill_worker.models import ModelFile, resolve_model
 from batchmill_worker.models.fingerprint import with_template
 from batchmill_worker.protocol import Options, Ready, Setup
 from batchmill_worker.supervision import devices
+from batchmill_worker.supervision.model_guard import ModelGuard
 from batchmill_worker.supervision.supervisor import Supervisor
 
 logger = logging.getLogger(__name__)
@@ -27,6 +28,11 @@ class WorkerConfig:
     pinned: bool
     """Whether the user chose `gpus`. If not, they are all that are visible."""
 
+    @property
+    def fingerprint(self) -> str:
+        own, template = self.model.fingerprint, self.options.chat_template
+        return with_template(own, template) if template else own
+
     def device(self, ready: Ready) -> str:
         if len(ready.gpu_names) != len(self.gpus):
             return " + ".join(ready.gpu_names) or "CPU"
@@ -43,8 +49,6 @@ def plan_workers(
     if len(groups) > 1 and not options.threads:
         options = replace(options, threads=max(1, usable_cores() // len(groups)))
     file = resolve_model(model)
-    if options.chat_template:
-        file = replace(file, fingerprint=with_template(file.fingerprint, options.chat_template))
     return [
         WorkerConfig(settings, file, alias, options, group, gpu is not None) for group in groups
     ]
@@ -53,7 +57,7 @@ def plan_workers(
 def start_executor(config: WorkerConfig) -> Supervisor:
     pins = tuple(gpu.pin for gpu in config.gpus if config.pinned)
     setup = Setup(config.model.path, config.options, config.settings.checkpoint_seconds, pins)
-    executor = Supervisor(setup, config.settings.hang_seconds)
+    executor = Supervisor(setup, config.settings.hang_seconds, ModelGuard(config.model))
     ready, sizes = executor.ready, executor.ready.sizes
     logger.info(
         f"{config.alias} on {config.device(ready)}: {sizes.parallel} jobs at a time, "

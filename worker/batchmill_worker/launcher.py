@@ -1,4 +1,4 @@
-"""`batchmill worker --gpu all`: one worker process for each device, restarted if it dies."""
+"""Start `batchmill worker`. With `--gpu all`, each device gets a process, restarted if it dies."""
 
 import logging
 import os
@@ -12,22 +12,38 @@ from contextlib import suppress
 from dataclasses import replace
 
 from batchmill.errors import BatchmillError, InputError, ModelError
+from batchmill.settings import Settings
 from batchmill.terminal import interrupt_once, start_logging
-from batchmill_worker.config import WorkerConfig
-from batchmill_worker.service import Service, serve
+from batchmill_worker.config import WorkerConfig, plan_workers
+from batchmill_worker.loop import registration
+from batchmill_worker.protocol import Options
+from batchmill_worker.service import Service, check_servers, serve
 
 logger = logging.getLogger(__name__)
 
 _COMMAND = [sys.executable, "-P", "-m", "batchmill_worker.launcher"]
-_REFUSED = 2
+# A child exits with this, and for no other reason, when its device or model is unusable.
+_REFUSED = os.EX_CONFIG
 _RESTART_SECONDS = 2
 _STOP_SECONDS = 9.5
 
 
-class _Member:
+def launch(
+    settings: Settings, model: str, alias: str, options: Options, gpu: str | None, service: Service
+) -> None:
+    check_servers(settings)
+    with registration.loading(settings, alias):
+        configs = plan_workers(settings, model, alias, options, gpu)
+    if gpu == "all":
+        _serve_all(configs, service)
+    else:
+        serve(configs[0], service)
+
+
+class _WorkerProcess:
     def __init__(self, config: WorkerConfig, service: Service) -> None:
         self.name = f"the worker on GPU {config.gpus[0].number}"
-        self._orders = pickle.dumps((config, service))
+        self._arguments = pickle.dumps((config, service))
         self._start()
 
     def _start(self) -> None:
@@ -35,10 +51,10 @@ class _Member:
         self._restart_at: float | None = None
         assert self.process.stdin
         with suppress(BrokenPipeError):
-            self.process.stdin.write(self._orders)
+            self.process.stdin.write(self._arguments)
             self.process.stdin.flush()
 
-    def tend(self) -> bool:
+    def keep_running(self) -> bool:
         """False once it has left for good: it was idle, or its device or model is unusable."""
         code = self.process.poll()
         if code in (0, _REFUSED):
@@ -51,28 +67,28 @@ class _Member:
         return True
 
 
-def serve_all(configs: list[WorkerConfig], service: Service) -> None:
+def _serve_all(configs: list[WorkerConfig], service: Service) -> None:
     """Each worker's metrics are on the next port."""
-    members: list[_Member] = []
+    children: list[_WorkerProcess] = []
     try:
         for index, config in enumerate(configs):
             port = service.metrics_port and service.metrics_port + index
-            members.append(_Member(config, replace(service, metrics_port=port)))
-        while sum(member.tend() for member in members):
+            children.append(_WorkerProcess(config, replace(service, metrics_port=port)))
+        while sum(child.keep_running() for child in children):
             time.sleep(0.2)
     finally:
         deadline = time.monotonic() + _STOP_SECONDS
-        for member in members:
-            member.process.terminate()
-        for member in members:
+        for child in children:
+            child.process.terminate()
+        for child in children:
             with suppress(subprocess.TimeoutExpired):
-                member.process.wait(deadline - time.monotonic())
-            member.process.kill()
-    if refused := [member.name for member in members if member.process.returncode]:
+                child.process.wait(deadline - time.monotonic())
+            child.process.kill()
+    if refused := [child.name for child in children if child.process.returncode]:
         raise ModelError(f"{' and '.join(refused)} could not run; the log above says why")
 
 
-def _member_main() -> None:
+def _child_main() -> None:
     def stop_with_the_parent() -> None:
         os.read(0, 1)  # returns when the parent's end of the pipe closes
         os.kill(os.getpid(), signal.SIGTERM)
@@ -91,4 +107,4 @@ def _member_main() -> None:
 
 
 if __name__ == "__main__":
-    _member_main()
+    _child_main()

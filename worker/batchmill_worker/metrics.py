@@ -9,25 +9,25 @@ from prometheus_client.registry import Collector
 
 from batchmill.errors import InputError
 from batchmill.result import Status
-from batchmill_worker.loop.worker_loop import Feed
+from batchmill_worker.loop.worker_loop import WorkerLoop
 
 
-class _FeedCollector(Collector):
-    def __init__(self, feed: Feed) -> None:
-        self._feed = feed
+class _Collector(Collector):
+    def __init__(self, loop: WorkerLoop) -> None:
+        self._loop = loop
 
     def collect(self) -> Iterator[Metric]:
-        feed, activity = self._feed, self._feed.activity
-        labels = {"model": feed.worker.model, "device": feed.worker.device}
+        loop, activity = self._loop, self._loop.activity
+        labels = {"model": loop.worker.model, "device": loop.worker.device}
         counter, gauge = CounterMetricFamily, GaugeMetricFamily
         for kind, name, meaning, value in (
             (counter, "generated_tokens", "Tokens generated", activity.generated_tokens),
             (counter, "prompt_tokens", "Prompt tokens of ended jobs", activity.prompt_tokens),
             (counter, "cached_tokens", "Of those, found in the cache", activity.cached_tokens),
-            (counter, "executor_restarts", "Crashes and hangs", feed.executor.restarts),
-            (gauge, "jobs_held", "Jobs claimed and not yet ended", len(feed.holdings)),
+            (counter, "executor_restarts", "Crashes and hangs", loop.executor.restarts),
+            (gauge, "jobs_held", "Jobs claimed and not yet ended", len(loop.in_flight)),
             (gauge, "kv_used_tokens", "KV cells in use, idle prefixes too", activity.kv_used),
-            (gauge, "kv_size_tokens", "KV cells in all", feed.worker.kv_size),
+            (gauge, "kv_size_tokens", "KV cells in all", loop.worker.kv_size),
         ):
             family = kind(f"batchmill_{name}", meaning, labels=list(labels))
             family.add_metric(list(labels.values()), value)
@@ -38,9 +38,9 @@ class _FeedCollector(Collector):
         yield ended
 
 
-def serve_metrics(feed: Feed, host: str, port: int) -> None:
+def serve_metrics(loop: WorkerLoop, host: str, port: int) -> None:
     registry = CollectorRegistry()
-    registry.register(_FeedCollector(feed))
+    registry.register(_Collector(loop))
     try:
         start_http_server(port, host, registry)
     except OSError as error:

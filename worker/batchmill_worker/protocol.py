@@ -1,8 +1,8 @@
 """What crosses the pipe between a worker and its executor process.
 
 The worker sends a `Setup` and gets `Ready` or `Refused`. From then on it sends lists of
-`Assignment` and `Withdrawal`s, and gets a `Report` whenever jobs leave, and at intervals while any
-are running.
+`Assignment` and `Withdrawal`s, and gets a `Report` whenever jobs leave, and at intervals while it
+has any.
 """
 
 from dataclasses import asdict, dataclass, field, replace
@@ -82,8 +82,14 @@ class Report:
     outcomes: list[Outcome] = field(default_factory=list)
     checkpoints: list[Checkpoint] = field(default_factory=list)
     withdrawn: list[AttemptKey] = field(default_factory=list)
+    crashed: list[AttemptKey] = field(default_factory=list)
+    """Set by the supervisor: those of the withdrawn jobs that may have ended an executor."""
+    generating: list[AttemptKey] = field(default_factory=list)
+    """The jobs that have a slot at this moment."""
     waiting: list[AttemptKey] = field(default_factory=list)
-    """The jobs that have no slot at this moment."""
+    """The jobs for which the last step had no slot."""
+    preparing: AttemptKey | None = None
+    """The job whose prompt is being rendered and tokenized."""
     generated_tokens: int = 0
     kv_used: int = 0
 

@@ -163,20 +163,14 @@ def worker(
     """Serve one model's jobs until Ctrl-C or SIGTERM."""
     _require_worker_extra("worker")
     from batchmill.settings import load_settings
-    from batchmill_worker.config import plan_workers
-    from batchmill_worker.launcher import serve_all
+    from batchmill_worker.launcher import launch
     from batchmill_worker.protocol import Options
-    from batchmill_worker.service import Service, check_servers, serve
+    from batchmill_worker.service import Service
 
     start_logging(timestamps=True)
-    settings = load_settings(**given)
+    settings, alias = load_settings(**given), _alias(model, alias)
     with suppress(KeyboardInterrupt):
-        check_servers(settings)
-        configs = plan_workers(settings, model, _alias(model, alias), Options(**executor), gpu)
-        if gpu == "all":
-            serve_all(configs, Service(**service))
-        else:
-            serve(configs[0], Service(**service))
+        launch(settings, model, alias, Options(**executor), gpu, Service(**service))
 
 
 @cli.command()

@@ -20,7 +20,7 @@ from batchmill.store.submit.submissions import Terms
 from batchmill.terminal import counted, say
 from batchmill_worker.config import WorkerConfig, start_executor
 from batchmill_worker.local import work_until_done
-from batchmill_worker.loop.worker_loop import Feed
+from batchmill_worker.loop.worker_loop import WorkerLoop
 from batchmill_worker.protocol import Options
 from batchmill_worker.supervision.supervisor import Supervisor
 
@@ -41,7 +41,7 @@ def run_file(
         source.read(spool)
         database.check()
         configs = plan()
-        key = _key(spool, configs[0].model.fingerprint, name, configs[0].options)
+        key = _key(spool, configs[0].fingerprint, name, configs[0].options)
         batch_id = submissions.find_existing(database, name, key)
         if batch_id is None or not progress.of_batch(database, batch_id).done:
             # The model is loaded first, so that a bad one leaves no batch behind.
@@ -67,7 +67,7 @@ def extend_here(
     if not partition.private:
         raise InputError(f"{batch} was submitted for workers, who extend it too; leave out --model")
     configs = plan(partition.model)
-    if results.fingerprint_of(database, batch_id) not in (None, configs[0].model.fingerprint):
+    if results.fingerprint_of(database, batch_id) not in (None, configs[0].fingerprint):
         raise InputError(f"{batch} was made with other weights or another chat template")
     speed = _NOTHING_LEFT
     with ExitStack() as stack:
@@ -96,7 +96,7 @@ def _work(
     database: Database, batch_id: str, configs: list[WorkerConfig], executors: list[Supervisor]
 ) -> str:
     """Returns the speed, in words."""
-    feeds = [Feed(*pair, batch_id=batch_id) for pair in zip(configs, executors, strict=True)]
+    loops = [WorkerLoop(*pair, batch_id=batch_id) for pair in zip(configs, executors, strict=True)]
     status = progress.of_batch(database, batch_id)
     left = status.queued + status.running
     say(
@@ -105,7 +105,7 @@ def _work(
     )
     try:
         with Meter(status) as meter:
-            work_until_done(batch_id, feeds, meter.count)
+            work_until_done(batch_id, loops, meter.count)
             return meter.speed()
     except KeyboardInterrupt:
         say("interrupted; the work so far is stored, and the same command goes on from it")

@@ -43,14 +43,14 @@ def test_cancel_keeps_partial_text_and_retry_goes_on_from_it(client, database, d
 
 def test_no_job_starts_while_its_batch_is_being_cancelled(client, database, monkeypatch):
     batch = client.submit(list("abcdefg"), model="m")
-    each_group, claimed = controls._each_group, []
+    each_group, claimed = controls.each_group, []
 
     def with_a_worker_between_groups(*arguments):
         for count in each_group(*arguments):
             claimed.extend(claims.claim(database, worker(), 9))
             yield count
 
-    monkeypatch.setattr(controls, "_each_group", with_a_worker_between_groups)
+    monkeypatch.setattr(controls, "each_group", with_a_worker_between_groups)
     assert (batch.cancel(), claimed) == (7, [])
 
 

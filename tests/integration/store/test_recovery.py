@@ -6,10 +6,10 @@ from contextlib import closing
 
 import pytest
 
-from batchmill import DatabaseError, JobFailedError, JobRestartedError
+from batchmill import DatabaseError, JobRestartedError
 from batchmill.store.db.database import Database
 from batchmill.store.queue import claims, leases, outcomes
-from batchmill.store.read import progress, results
+from batchmill.store.read import results
 from batchmill_worker.loop import liveness
 from tests.support.commands import wait_until
 from tests.support.stores import add_batch, checkpoint, query, saved_tokens, success, worker
@@ -72,44 +72,6 @@ def test_another_model_starts_the_job_again_and_its_record_says_so(client, datab
     assert query(database_url, "SELECT restarts FROM results") == [{"restarts": 1}]
 
 
-def test_only_leases_lost_without_progress_spend_the_budget(client, database):
-    job = client.enqueue("x", model="m")
-    for round_ in range(2 * leases.LOST_LEASE_BUDGET):
-        claims.claim(database, worker(), 1)
-        leases.give_up(database, worker())
-        (attempt,) = claims.claim(database, silent(), 1)
-        outcomes.record(database, checkpoints=[checkpoint(attempt, round_, "x")])
-        leases.revoke(database)
-    for _ in range(leases.LOST_LEASE_BUDGET):
-        assert claims.claim(database, silent(), 1)
-        leases.revoke(database)
-    stream = job.stream(timeout=0)
-    assert next(stream) == "x" * 10
-    with pytest.raises(JobFailedError) as raised:
-        next(stream)
-    assert (raised.value.result.error.code, raised.value.result.attempts) == ("worker_lost", 25)
-
-
-def test_a_job_that_waited_for_a_slot_is_not_blamed_for_its_workers_death(database):
-    batch_id = add_batch(database, ["x"])
-    for _ in range(2 * leases.LOST_LEASE_BUDGET):
-        (job,) = claims.claim(database, silent(), 1)
-        leases.renew(database, silent(), {job.key}, without_slot={job.key})
-        leases.revoke(database)
-    assert progress.of_batch(database, batch_id).queued == 1
-
-
-def test_a_checkpoint_restores_the_whole_budget(database, database_url):
-    add_batch(database, ["x"])
-    claims.claim(database, silent(), 1)
-    leases.revoke(database)
-    (job,) = claims.claim(database, worker(), 1)
-    leases.renew(database, worker(), {job.key}, without_slot={job.key})
-    assert query(database_url, "SELECT strikes FROM jobs") == [{"strikes": 1}]
-    outcomes.record(database, checkpoints=[checkpoint(job, 0, "x")])
-    assert query(database_url, "SELECT strikes FROM jobs") == [{"strikes": 0}]
-
-
 def test_a_full_worker_leaves_jobs_to_one_with_free_slots(database):
     full, idle = (worker(name, parallel=2, capacity=4) for name in ("full", "idle"))
     leases.renew(database, idle, ())
@@ -133,19 +95,6 @@ def test_a_stalled_producer_blocks_no_submit_and_loses_its_session(postgres_url,
 
         with pytest.raises(DatabaseError):
             stall()
-
-
-def test_a_job_that_kills_every_worker_takes_no_other_with_it(database):
-    batch_id = add_batch(database, list("abcde"))
-    guilty = claims.claim(database, silent(), 9)[2].job_id
-    leases.revoke(database)
-    while jobs := claims.claim(database, silent(), 9) + claims.claim(database, silent(), 9):
-        if guilty in [job.job_id for job in jobs]:
-            leases.revoke(database)
-        else:
-            outcomes.record(database, [success(job) for job in jobs])
-    assert progress.of_batch(database, batch_id).succeeded == 4
-    assert results.of_job(database, guilty).status == "failed"
 
 
 def test_a_worker_frozen_inside_a_transaction_loses_its_locks_with_its_lease(postgres_url):

@@ -2,7 +2,9 @@
 
 PROBE_LOG           a file that gets a line for each call that sets something up
 PROBE_STEP_SECONDS  slows every step
-PROBE_FAULT         "segfault", "abort" or "hang", when the executor is fed PROBE_FAULT_TOKEN
+PROBE_FAULT         what happens when the executor is fed PROBE_FAULT_TOKEN: "segfault", "abort",
+                    "hang", "kill_worker" (both processes), or "stop_worker" (as systemd does)
+PROBE_SLOW_TEXT     a prompt that holds this takes PROBE_SLOW_SECONDS to tokenize
 PROBE_COUNTS        a folder where each executor keeps the number of tokens that it has sampled
 PROBE_GPUS          the number of GPUs that NVML shows
 PROBE_CUDA          llama.cpp claims to run on those in CUDA_VISIBLE_DEVICES
@@ -40,12 +42,18 @@ def log(name):
 
 def fault_on_token(_batch, _slot, token):
     if token == int(os.environ["PROBE_FAULT_TOKEN"]):
-        if os.environ["PROBE_FAULT"] == "hang":
+        fault = os.environ["PROBE_FAULT"]
+        if fault == "hang":
             time.sleep(3600)
-        os.kill(
-            os.getpid(),
-            {"segfault": signal.SIGSEGV, "abort": signal.SIGABRT}[os.environ["PROBE_FAULT"]],
-        )
+        if number := {"kill_worker": signal.SIGKILL, "stop_worker": signal.SIGTERM}.get(fault):
+            os.kill(os.getppid(), number)
+        own = {"segfault": signal.SIGSEGV, "abort": signal.SIGABRT}
+        os.kill(os.getpid(), own.get(fault, signal.SIGKILL))
+
+
+def tokenize_slowly(_vocabulary, text, *_):
+    if os.environ["PROBE_SLOW_TEXT"].encode() in text:
+        time.sleep(float(os.environ["PROBE_SLOW_SECONDS"]))
 
 
 def count_samples():
@@ -77,6 +85,8 @@ def install():
         before(llama_cpp, "llama_process", lambda *_: time.sleep(seconds))
     if "PROBE_FAULT" in os.environ:
         before(llama_cpp, "llama_batch_ext_add_token", fault_on_token)
+    if "PROBE_SLOW_TEXT" in os.environ:
+        before(llama_cpp, "llama_tokenize", tokenize_slowly)
     if "PROBE_COUNTS" in os.environ:
         count_samples()
     if "PROBE_CUDA" in os.environ:

@@ -11,6 +11,11 @@ def assignments(count):
     return [Assignment(f"{n:02}", 1, "{}", 0) for n in range(count)]
 
 
+def follow(jobs, report):
+    jobs.note(report)
+    return jobs.release(report.waiting)
+
+
 @pytest.mark.parametrize("fatal_token", [0, 5])
 @pytest.mark.parametrize("guilty", ["00", "37", "63"])
 def test_only_the_guilty_job_fails_and_endless_others_do_not_delay_that(guilty, fatal_token):
@@ -27,7 +32,7 @@ def test_only_the_guilty_job_fails_and_endless_others_do_not_delay_that(guilty, 
         else:
             report = Report(checkpoints=[checkpoint(job, n, "x") for job, n in running.values()])
             running = {name: (job, n + 1) for name, (job, n) in running.items()}
-        sent = jobs.note(report)
+        sent = follow(jobs, report)
     assert failed == [guilty]
     assert len(running) == 63
     assert deaths <= 7 + RETRY_BUDGET
@@ -37,9 +42,9 @@ def test_a_job_that_makes_progress_between_deaths_never_fails_and_loses_no_check
     jobs = Quarantine()
     (job,) = jobs.add(assignments(1))
     for start in range(10):
-        jobs.note(Report(checkpoints=[checkpoint(job, start, "x")]))
+        follow(jobs, Report(checkpoints=[checkpoint(job, start, "x")]))
         assert jobs.after_death() is None
-        (resumed,) = jobs.note(Report())
+        (resumed,) = follow(jobs, Report())
     assert resumed.saved == (checkpoint(job, 0, "x" * 10).stretch,)
 
 
@@ -49,9 +54,9 @@ def test_a_suspect_that_has_no_slot_keeps_no_new_job_out():
     jobs.add([first, second])
     jobs.after_death()
     jobs.add([new])
-    assert jobs.note(Report()) == [first]
-    assert jobs.note(Report(checkpoints=[checkpoint(first, 0, "x")])) == [second]
-    assert jobs.note(Report(waiting=[second.key])) == [new]
+    assert follow(jobs, Report()) == [first]
+    assert follow(jobs, Report(checkpoints=[checkpoint(first, 0, "x")])) == [second]
+    assert follow(jobs, Report(waiting=[second.key])) == [new]
 
 
 def test_new_jobs_wait_until_the_suspects_have_made_progress():
@@ -60,5 +65,16 @@ def test_new_jobs_wait_until_the_suspects_have_made_progress():
     jobs.add([old])
     jobs.after_death()
     assert jobs.add([new]) == []
-    assert jobs.note(Report()) == [old]
-    assert jobs.note(Report(checkpoints=[checkpoint(old, 0, "x")])) == [new]
+    assert follow(jobs, Report()) == [old]
+    assert follow(jobs, Report(checkpoints=[checkpoint(old, 0, "x")])) == [new]
+
+
+def test_a_known_culprit_comes_back_last_and_fails_without_ever_running_alone():
+    jobs = Quarantine()
+    culprit, other = jobs.add(assignments(2))
+    for start in range(RETRY_BUDGET - 1):
+        assert jobs.after_death(culprit.key) is None
+        assert [job.key for job in jobs.release()] == [other.key]
+        assert follow(jobs, Report(checkpoints=[checkpoint(other, start, "x")])) == [culprit]
+    assert jobs.after_death(culprit.key) == culprit.key
+    assert jobs.suspects == {culprit.key}

@@ -9,13 +9,13 @@ import time
 import traceback
 from collections.abc import Callable
 from multiprocessing.connection import Connection
-from queue import SimpleQueue
+from queue import Empty, SimpleQueue
 from typing import NoReturn
 
-from batchmill.attempt import Assignment
 from batchmill_worker.executor.engine import Engine
 from batchmill_worker.executor.errors import CUDA_ADVICE, SetupError
 from batchmill_worker.executor.intake import Intake, Prepared
+from batchmill_worker.executor.intake_queue import IntakeQueue
 from batchmill_worker.executor.llama import bindings
 from batchmill_worker.executor.llama.machine import this_machine
 from batchmill_worker.executor.llama.sizing import choose_sizes
@@ -25,7 +25,8 @@ _REPORT_SECONDS = 0.5
 # The longest that a step waits for the interpreter when a lull ends.
 _SWITCH_SECONDS = 0.0002
 
-_Inbox = SimpleQueue[Prepared | Withdrawal]
+_Inbox = SimpleQueue[Prepared | Withdrawal | None]
+"""For the thread that steps. `None` only wakes it."""
 
 
 def set_up(setup: Setup) -> tuple[Ready, Intake, Engine]:
@@ -51,54 +52,75 @@ def _check_gpus(wanted: int, found: int) -> None:
 
 def serve(pipe: Connection) -> None:
     setup: Setup = pipe.recv()
-    # Reading has a thread to itself, so that the worker never waits to send.
-    received: SimpleQueue[list[Assignment] | Withdrawal] = SimpleQueue()
-    _forever(lambda: received.put(pipe.recv()))
+    # Reading has a thread to itself, so that a withdrawal waits for nothing but the step.
+    intake_queue, inbox = IntakeQueue(), _Inbox()
+
+    def read() -> None:
+        if isinstance(message := pipe.recv(), Withdrawal):
+            inbox.put(message)
+        else:
+            intake_queue.add(message)
+            inbox.put(None)
+
+    _forever(read)
     try:
         ready, intake, engine = set_up(setup)
     except SetupError as error:
         pipe.send(Refused(str(error)))
         return
     pipe.send(ready)
-    # So has tokenizing. It starts each job in a lull, since it would else take the interpreter
-    # at each of a step's many calls into C.
+    # So has tokenizing. It starts each job while the model computes, since it would else take the
+    # interpreter at each of a step's many calls into C.
     sys.setswitchinterval(_SWITCH_SECONDS)
-    prepared: _Inbox = SimpleQueue()
-
-    def prepare() -> None:
-        if isinstance(message := received.get(), Withdrawal):
-            prepared.put(message)
-        else:
-            prepared.put(intake.prepare(job for job in message if engine.lull.wait()))
-
-    _forever(prepare)
-    _work(engine, prepared, pipe, setup.checkpoint_seconds)
+    _forever(lambda: inbox.put(intake.prepare(intake_queue.next_claim(engine.lull.wait))))
+    _work(engine, intake_queue, inbox, pipe, setup.checkpoint_seconds)
 
 
-def _work(engine: Engine, inbox: _Inbox, pipe: Connection, checkpoint_seconds: float) -> None:
+def _work(
+    engine: Engine,
+    intake_queue: IntakeQueue,
+    inbox: _Inbox,
+    pipe: Connection,
+    checkpoint_seconds: float,
+) -> None:
     reported_at = checkpointed_at = time.monotonic()
     while True:
-        report = Report()
-        if not engine.jobs:
-            engine.lull.set()
-        if engine.jobs and inbox.empty():
-            report.outcomes = engine.step()
-        elif isinstance(message := inbox.get(), Withdrawal):
-            report.checkpoints, report.withdrawn = engine.withdraw(set(message.keys))
+        if steps := bool(engine.jobs) and inbox.empty():
+            report = Report(engine.step())
         else:
-            jobs, report.outcomes, forced_tokens = message
-            engine.generated_tokens += forced_tokens
-            engine.add(jobs)
+            report = _take_message(engine, intake_queue, inbox)
         now = time.monotonic()
         if now - checkpointed_at >= checkpoint_seconds:
             report.checkpoints += engine.checkpoints()
             checkpointed_at = now
         if report.checkpoints or report.departures() or now - reported_at >= _REPORT_SECONDS:
+            without_slot = engine.without_slot()
+            report.generating = list(engine.jobs.keys() - without_slot)
+            report.waiting = without_slot if steps else []
+            report.preparing = intake_queue.preparing
             report.generated_tokens, engine.generated_tokens = engine.generated_tokens, 0
-            report.waiting = engine.without_slot()
             report.kv_used = engine.scheduler.cache.used
             pipe.send(report)
             reported_at = now
+
+
+def _take_message(engine: Engine, intake_queue: IntakeQueue, inbox: _Inbox) -> Report:
+    if not engine.jobs:
+        engine.lull.set()
+    try:
+        # While jobs are being prepared, the worker must hear that this process is alive.
+        message = inbox.get(timeout=_REPORT_SECONDS if intake_queue.is_busy else None)
+    except Empty:
+        message = None
+    if isinstance(message, Withdrawal):
+        checkpoints, withdrawn = engine.withdraw(set(message.keys))
+        withdrawn += intake_queue.remove(message.keys)
+        return Report(checkpoints=checkpoints, withdrawn=withdrawn)
+    if isinstance(message, Prepared):
+        engine.generated_tokens += message.forced_tokens
+        engine.add([job for job in message.jobs if intake_queue.remove([job.key])])
+        return Report([ended for ended in message.outcomes if intake_queue.remove([ended.key])])
+    return Report()
 
 
 def _forever(action: Callable[[], None]) -> None:

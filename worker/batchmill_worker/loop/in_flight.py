@@ -1,122 +1,140 @@
-"""The jobs that a worker holds, and how many more it may take."""
+"""The jobs that a worker holds, from their claim until SQL has their outcome or has them back."""
 
 import threading
-from collections.abc import Iterable
-from dataclasses import dataclass
+from collections.abc import Callable, Iterable
+from typing import Protocol
 
 from batchmill.attempt import Assignment, AttemptKey
+from batchmill_worker.loop import decisions
+from batchmill_worker.loop.decisions import Load, Room
+
+LogJobs = Callable[[str, list[str]], None]
 
 
-class Claim:
-    """The jobs of one claim, for whoever waits until they have all left the worker."""
+class Executor(Protocol):
+    """Neither call may block."""
 
-    def __init__(self, size: int) -> None:
-        self.size = self._left = size
-        self._gone = threading.Event()
+    def submit(self, assignments: list[Assignment]) -> None: ...
 
-    def count_down(self) -> None:
-        self._left -= 1
-        if not self._left:
-            self._gone.set()
-
-    def wait(self) -> None:
-        if self.size:
-            self._gone.wait()
+    def withdraw(self, keys: list[AttemptKey]) -> None: ...
 
 
-@dataclass(frozen=True, slots=True)
-class Room:
-    count: int = 0
-    priority: int | None = None
-    """Set when the room is made by displacing other jobs: only this priority may take it."""
-
-
-class Holdings:
+class InFlight:
     """Safe to use from any thread."""
 
-    def __init__(self, parallel: int) -> None:
-        self.parallel = parallel
-        # Claiming a little ahead hides the trip to SQL, and lets jobs be claimed in groups.
-        ahead = parallel // 2 + 1
-        self.capacity = parallel + ahead
-        self._least_share = (ahead + 1) // 2
+    def __init__(self, parallel: int, executor: Executor, log_jobs: LogJobs) -> None:
+        self._executor = executor
+        self._log_jobs = log_jobs
         self._changed = threading.Condition()
-        self._claims: dict[AttemptKey, Claim] = {}
-        self._staying: dict[AttemptKey, int] = {}
-        """The priority of each job that has not been told to leave, oldest first."""
-        self._waiting_priority: int | None = None
-        self.without_slot: frozenset[AttemptKey] = frozenset()
-        """As the executor last reported."""
+        self._load = Load(parallel)
+        self._held_back: Assignment | None = None
+        """A job that must run alone, until the others have left."""
+        self.parallel, self.capacity = parallel, self._load.capacity
+        self.claimed = 0
+        """How many jobs it has taken in all."""
         self.closed = False
+        self.claiming = threading.Lock()
+        """Held from a claim in SQL to its `add`. In between, a renewal would give the jobs back."""
 
     def __len__(self) -> int:
-        return len(self._claims)
+        return self._load.held
 
     def keys(self) -> set[AttemptKey]:
         with self._changed:
-            return set(self._claims)
+            return self._load.leaving.union(self._load.staying)
 
-    def room(self) -> Room:
-        with self._changed:
-            free, top = self.capacity - len(self._claims), self._waiting_priority
-            if self.closed:
-                return Room()
-            if free >= self._least_share:
-                return Room(free)
-            outranked = 0 if top is None else sum(rank < top for rank in self._staying.values())
-            return Room(min(outranked, self.parallel), top)
+    @property
+    def generating(self) -> frozenset[AttemptKey]:
+        return self._load.generating
 
-    def wait_for_room(self, timeout: float | None = None) -> bool:
-        """False on a timeout, and once closed."""
+    def note_generating(self, keys: Iterable[AttemptKey]) -> None:
         with self._changed:
-            self._changed.wait_for(lambda: self.room().count or self.closed, timeout)
-            return self.room().count > 0
-
-    def wait_until_empty(self, timeout: float) -> None:
-        with self._changed:
-            self._changed.wait_for(lambda: not self._claims, timeout)
+            self._load.generating = frozenset(keys)
 
     def note_waiting(self, priority: int | None) -> None:
         """The highest priority that waits in SQL."""
         with self._changed:
-            if priority != self._waiting_priority:
-                self._waiting_priority = priority
+            if priority != self._load.waiting_priority:
+                self._load.waiting_priority = priority
                 self._changed.notify_all()
 
-    def add(self, assignments: list[Assignment]) -> Claim:
-        """Takes none once closed: those go back when the worker gives up its lease."""
+    def room(self) -> Room:
         with self._changed:
-            if self.closed:
-                return Claim(0)
-            claim = Claim(len(assignments))
-            self._waiting_priority = None
-            for job in assignments:
-                self._claims[job.key], self._staying[job.key] = claim, job.priority
-        return claim
+            return Room() if self.closed else decisions.room(self._load)
 
-    def dismiss(self, keys: Iterable[AttemptKey]) -> list[AttemptKey]:
-        """Mark jobs as leaving. Returns those that were not yet."""
+    def should_claim(self) -> bool:
         with self._changed:
-            return [key for key in keys if self._staying.pop(key, None) is not None]
+            return self._load.waiting_priority is not None and self.room().count > 0
 
-    def dismiss_all_but(self, count: int) -> list[AttemptKey]:
-        """The lowest in priority go; of those, the ones with no slot, and then the newest."""
+    def wait_for(self, condition: Callable[[], object], timeout: float | None = None) -> bool:
+        """False on a timeout, and once closed."""
         with self._changed:
-            return self.dismiss(
-                sorted(
-                    self._staying, key=lambda key: (-self._staying[key], key in self.without_slot)
-                )[count:]
-            )
+            met = self._changed.wait_for(lambda: self.closed or condition(), timeout)
+            return bool(met) and not self.closed
 
-    def let_go(self, keys: Iterable[AttemptKey]) -> None:
+    def wait_for_room(self) -> bool:
+        return self.wait_for(lambda: self.room().count)
+
+    def wait_until_gone(self, keys: list[AttemptKey]) -> None:
+        left, load = list(keys), self._load
+
+        def are_gone() -> bool:
+            while left and left[-1] not in load.staying and left[-1] not in load.leaving:
+                left.pop()
+            return not left
+
+        self.wait_for(are_gone)
+
+    def wait_until_empty(self, timeout: float) -> None:
+        with self._changed:
+            self._changed.wait_for(lambda: not self._load.held, timeout)
+
+    def add(self, jobs: list[Assignment]) -> list[AttemptKey]:
+        """Returns those that it took: none once closed, as they go back with the lease."""
+        with self._changed:
+            self._load.waiting_priority = None
+            if self.closed or not jobs:
+                return []
+            self.claimed += len(jobs)
+            if jobs[0].runs_alone:
+                self.withdraw(lambda load: load.staying, "to run a suspect alone")
+            self._load.staying |= {job.key: job.priority for job in jobs}
+            if jobs[0].runs_alone and self._load.leaving:
+                (self._held_back,) = jobs
+            else:
+                self._executor.submit(jobs)
+                self.withdraw(decisions.over_capacity, "to make room")
+            return [job.key for job in jobs]
+
+    def withdraw(self, decide: Callable[[Load], Iterable[AttemptKey]], why: str) -> int:
+        """Have the executor checkpoint these jobs and let go of them. Returns how many."""
+        with self._changed:
+            keys = [key for key in decide(self._load) if key in self._load.staying]
+            for key in keys:
+                del self._load.staying[key]
+            self._load.leaving.update(keys)
+            if keys:
+                self._executor.withdraw(keys)
+                self._log_jobs(f"letting go {why}", [job_id for job_id, _ in keys])
+            if self._held_back and (key := self._held_back.key) in keys:
+                # The executor never had it, and a renewal hands back what is not in flight.
+                self._held_back = None
+                self.remove([key])
+            return len(keys)
+
+    def remove(self, keys: Iterable[AttemptKey]) -> None:
         with self._changed:
             for key in keys:
-                self._staying.pop(key, None)
-                if claim := self._claims.pop(key, None):
-                    claim.count_down()
+                self._load.staying.pop(key, None)
+                self._load.leaving.discard(key)
+            if self._held_back and not self._load.leaving:
+                self._executor.submit([self._held_back])
+                self._held_back = None
             self._changed.notify_all()
 
     def close(self) -> None:
+        """Take no more jobs, and withdraw them all."""
         with self._changed:
             self.closed = True
+            self.withdraw(lambda load: load.staying, "to stop")
             self._changed.notify_all()

@@ -1,19 +1,12 @@
 """Tell for certain that a worker's process is dead, which only its own machine can."""
 
 import os
-import secrets
-import socket
 from functools import cache
 from pathlib import Path
 
 import psutil
 
 _STARTED_FIELD = 19  # counted from the field after the command's name
-
-
-def new_worker_id() -> str:
-    # It also names the worker's PostgreSQL sessions, which allows 63 characters.
-    return f"{socket.gethostname()[:40]}-{os.getpid()}-{secrets.token_hex(3)}"
 
 
 def this_process() -> str:

@@ -3,15 +3,13 @@
 from collections.abc import Callable
 from queue import SimpleQueue
 
-from batchmill.errors import DatabaseUnavailableError
 from batchmill.store.db.database import Database
 from batchmill.store.queue import outcomes
 from batchmill.store.queue.changes import Ended
 from batchmill_worker.loop.activity import Activity
-from batchmill_worker.loop.in_flight import Holdings
+from batchmill_worker.loop.in_flight import InFlight
 from batchmill_worker.loop.outage import Outage
 from batchmill_worker.protocol import Report
-from batchmill_worker.supervision.supervisor import Supervisor
 
 
 class Recorder:
@@ -20,52 +18,50 @@ class Recorder:
     def __init__(
         self,
         database: Database,
-        holdings: Holdings,
+        in_flight: InFlight,
         activity: Activity,
         outage: Outage,
         on_ended: Callable[[list[Ended]], None],
     ) -> None:
         self._database = database
-        self._holdings = holdings
+        self._in_flight = in_flight
         self._activity = activity
         self._outage = outage
         self._on_ended = on_ended
         self._reports: SimpleQueue[Report | None] = SimpleQueue()
 
-    def collect(self, executor: Supervisor) -> None:
+    def collect(self, receive: Callable[[], Report | None]) -> None:
+        """Until `receive` gives `None`."""
         try:
-            while report := executor.receive():
+            while report := receive():
                 self._activity.note(report)
-                self._holdings.without_slot = frozenset(report.waiting)
+                self._in_flight.note_generating(report.generating)
                 if report.checkpoints or report.departures():
                     self._reports.put(report)
         finally:
             self._reports.put(None)
 
     def commit(self) -> None:
-        """Whatever is reported during one commit goes into the next, together."""
-        is_open = True
-        while is_open:
-            reports = [self._reports.get()]
-            reports += [self._reports.get() for _ in range(self._reports.qsize())]
-            is_open, group = all(reports), Report()
-            for report in filter(None, reports):
-                group.outcomes += report.outcomes
-                group.checkpoints += report.checkpoints
-                group.withdrawn += report.withdrawn
-            if not any(reports):
-                return
-            ended = self._record(group)
-            self._holdings.let_go(group.departures())
-            self._activity.ended.update(job.status for job in ended)
-            if ended:
-                self._on_ended(ended)
-
-    def _record(self, group: Report) -> list[Ended]:
+        """Until all that was collected is stored. What comes during one commit makes the next."""
         while True:
-            try:
+            taken = [self._reports.get()]
+            taken += [self._reports.get() for _ in range(self._reports.qsize())]
+            if reports := [report for report in taken if report]:
+                ended = self._store(reports)
+                self._in_flight.remove(key for report in reports for key in report.departures())
+                self._activity.ended.update(job.status for job in ended)
+                if ended:
+                    self._on_ended(ended)
+            if taken[-1] is None:
+                return
+
+    def _store(self, reports: list[Report]) -> list[Ended]:
+        while True:
+            with self._outage.tolerated():
                 return outcomes.record(
-                    self._database, group.outcomes, group.checkpoints, group.withdrawn
+                    self._database,
+                    [outcome for report in reports for outcome in report.outcomes],
+                    [checkpoint for report in reports for checkpoint in report.checkpoints],
+                    handed_back={key for report in reports for key in report.withdrawn},
+                    crashed={key for report in reports for key in report.crashed},
                 )
-            except DatabaseUnavailableError as error:
-                self._outage.back_off(error)

@@ -19,16 +19,20 @@ _FORMS = "give a GGUF file, a safetensors folder, org/repo or org/repo:QUANT"
 
 @dataclass(frozen=True)
 class ModelFile:
-    path: Path
-    """A GGUF file, or the first part of a split one."""
+    parts: tuple[Path, ...]
     fingerprint: str
+
+    @property
+    def path(self) -> Path:
+        """A GGUF file, or the first part of a split one."""
+        return self.parts[0]
 
 
 def resolve_model(spec: str) -> ModelFile:
     """Find, download or convert the model that `spec` names. Raises `ModelError`."""
     try:
         parts = gguf_files.checked_parts(_locate(spec))
-        return ModelFile(parts[0], fingerprint(parts))
+        return ModelFile(tuple(parts), fingerprint(parts))
     except OSError as error:
         raise ModelError(f"cannot use {error.filename or spec}: {error.strerror}") from error
 

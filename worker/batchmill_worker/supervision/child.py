@@ -12,9 +12,10 @@ import threading
 from collections import deque
 from contextlib import suppress
 from multiprocessing import Pipe
+from queue import SimpleQueue
+from typing import cast
 
 from batchmill.attempt import Assignment
-from batchmill.errors import ModelError
 from batchmill_worker.protocol import Ready, Refused, Report, Setup, Withdrawal
 
 # -P keeps the current folder, with whatever modules it holds, off the import path.
@@ -29,7 +30,6 @@ class ExecutorDiedError(Exception):
 
 class Child:
     def __init__(self, setup: Setup) -> None:
-        self._setup = setup
         pin = {"CUDA_VISIBLE_DEVICES": ",".join(setup.gpus)} if setup.gpus else {}
         self._pipe, far_end = Pipe()
         with far_end:
@@ -46,40 +46,30 @@ class Child:
         self._last_words: deque[bytes] = deque(maxlen=1)
         self._listener = threading.Thread(target=self._keep_last_words, daemon=True)
         self._listener.start()
-
-    def wait_until_ready(self, timeout: float | None) -> Ready:
-        self._send(self._setup)
-        if not self._pipe.poll(timeout):
-            self.kill()
-            raise ExecutorDiedError(f"the executor hung for {timeout:.0f} s")
-        answer = self._receive()
-        if isinstance(answer, Refused):
-            raise ModelError(f"{self._setup.model_path}: {answer.reason}")
-        assert isinstance(answer, Ready)
-        return answer
+        self._outbox: SimpleQueue[object] = SimpleQueue()
+        self._outbox.put(setup)
+        threading.Thread(target=self._keep_sending, daemon=True).start()
 
     def send(self, message: list[Assignment] | Withdrawal) -> None:
-        """A dead executor is noticed by `receive`."""
-        self._send(message)
+        """It never blocks, even if the executor is frozen. A dead one is noticed by `receive`."""
+        self._outbox.put(message)
 
-    def receive(self, timeout: float) -> Report | None:
-        if not self._pipe.poll(timeout):
-            return None
-        report = self._receive()
-        assert isinstance(report, Report)
-        return report
+    def receive(self, timeout: float) -> Ready | Refused | Report | None:
+        return self._receive() if self._pipe.poll(timeout) else None
 
     def kill(self) -> None:
+        self._outbox.put(None)
         self._process.kill()
         self._process.wait()
 
-    def _send(self, message: object) -> None:
+    def _keep_sending(self) -> None:
         with suppress(OSError):
-            self._pipe.send(message)
+            while (message := self._outbox.get()) is not None:
+                self._pipe.send(message)
 
-    def _receive(self) -> object:
+    def _receive(self) -> Ready | Refused | Report:
         try:
-            return self._pipe.recv()
+            return cast(Ready | Refused | Report, self._pipe.recv())
         except (EOFError, OSError):
             code = self._process.wait()
         self._listener.join()

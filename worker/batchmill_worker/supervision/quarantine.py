@@ -1,9 +1,12 @@
 """Which jobs an executor is given after it has died, so that only the guilty one fails."""
 
+from collections import Counter
+from collections.abc import Collection
+
 from batchmill.attempt import Assignment, AttemptKey, Checkpoint
 from batchmill_worker.protocol import Report
 
-# A job fails once the executor has died this often in a row with that job alone and no progress.
+# A job fails once the executor has died this often in a row by its fault, and with no progress.
 RETRY_BUDGET = 3
 
 
@@ -13,10 +16,13 @@ class Quarantine:
     def __init__(self) -> None:
         self._jobs: dict[AttemptKey, Assignment] = {}
         self._checkpointed: dict[AttemptKey, list[Checkpoint]] = {}
-        self._strikes: dict[AttemptKey, int] = {}
-        self.in_flight: set[AttemptKey] = set()
+        self._strikes: Counter[AttemptKey] = Counter()
+        self.sent: set[AttemptKey] = set()
+        """The jobs that the executor has."""
         self._unproven: set[AttemptKey] = set()
-        """In flight, and with no progress since they were sent."""
+        """Those of them with no progress since they were sent."""
+        self.suspects: set[AttemptKey] = set()
+        """The jobs that may have ended an executor, and have made no progress since."""
         self._groups: list[list[AttemptKey]] = []
         """These wait, in order. While there are any, new jobs join the last."""
 
@@ -32,39 +38,48 @@ class Quarantine:
     def holds(self, key: AttemptKey) -> bool:
         return key in self._jobs
 
-    def note(self, report: Report) -> list[Assignment]:
-        """Follow a report. Returns the jobs to send now."""
+    def note(self, report: Report) -> None:
         for checkpoint in report.checkpoints:
-            key = checkpoint.key
-            self._checkpointed.setdefault(key, []).append(checkpoint)
-            self._strikes.pop(key, None)
-            self._unproven.discard(key)
+            self._checkpointed.setdefault(checkpoint.key, []).append(checkpoint)
+            self._acquit(checkpoint.key)
         for key in report.departures():
-            for record in (self._jobs, self._checkpointed, self._strikes):
-                record.pop(key, None)
-            self.in_flight.discard(key)
-            self._unproven.discard(key)
+            self._acquit(key)
+            self._jobs.pop(key, None)
+            self._checkpointed.pop(key, None)
+            self.sent.discard(key)
+
+    def release(self, without_slot: Collection[AttemptKey] = ()) -> list[Assignment]:
+        """The jobs whose turn has come."""
         released: list[Assignment] = []
         # A suspect with no slot cannot prove itself, and must not keep an urgent job out.
-        while self._groups and self._unproven.issubset(report.waiting):
+        while self._groups and self._unproven.issubset(without_slot):
             released += self._launch([key for key in self._groups.pop(0) if key in self._jobs])
         return released
 
-    def after_death(self) -> AttemptKey | None:
-        """Regroup what was in flight. Returns the job that has spent its budget, if one has."""
-        guilty = None
-        if len(self.in_flight) == 1:
-            (key,) = self.in_flight
-            self._strikes[key] = self._strikes.get(key, 0) + 1
-            guilty = key if self._strikes[key] >= RETRY_BUDGET else None
-        suspects = sorted(self._unproven or self.in_flight)
-        half = len(suspects) // 2
-        others = sorted(self.in_flight.difference(suspects))
-        self._groups = [suspects[:half], suspects[half:], others, *(self._groups or [[]])]
-        self.in_flight, self._unproven = set(), set()
-        return guilty
+    def after_death(self, culprit: AttemptKey | None = None) -> AttemptKey | None:
+        """Regroup what was sent. Returns the job that has spent its budget, if one has."""
+        later = self._groups or [[]]
+        if culprit:
+            # It is known, so the others need not wait for it.
+            blamed = self.sent & {culprit}
+            self._groups = [sorted(self.sent - blamed), sorted(blamed), *later]
+            self.suspects |= blamed
+        else:
+            blamed = self.sent if len(self.sent) == 1 else set()
+            suspects = sorted(self._unproven or self.sent)
+            half, others = len(suspects) // 2, sorted(self.sent.difference(suspects))
+            self._groups = [suspects[:half], suspects[half:], others, *later]
+            self.suspects.update(suspects)
+        self.sent, self._unproven = set(), set()
+        self._strikes.update(blamed)
+        return next((key for key in blamed if self._strikes[key] >= RETRY_BUDGET), None)
+
+    def _acquit(self, key: AttemptKey) -> None:
+        del self._strikes[key]
+        self._unproven.discard(key)
+        self.suspects.discard(key)
 
     def _launch(self, keys: list[AttemptKey]) -> list[Assignment]:
-        self.in_flight.update(keys)
+        self.sent.update(keys)
         self._unproven.update(keys)
         return [self._jobs[key].after(self._checkpointed.get(key, [])) for key in keys]

@@ -1,43 +1,61 @@
 """Keep an executor running. When it dies or hangs, that costs the guilty job and no other."""
 
 import logging
+import math
 import threading
-import time
-from collections.abc import Iterable
+from collections.abc import Callable
+from time import monotonic
 from typing import Self
 
 from batchmill.attempt import Assignment, AttemptKey, Outcome
 from batchmill.errors import ModelError
 from batchmill.result import Failure
-from batchmill_worker.protocol import Ready, Report, Setup, Withdrawal
+from batchmill_worker.protocol import Ready, Refused, Report, Setup, Withdrawal
 from batchmill_worker.supervision.child import Child, ExecutorDiedError
+from batchmill_worker.supervision.model_guard import ModelGuard
 from batchmill_worker.supervision.quarantine import Quarantine
+from batchmill_worker.supervision.watchdog import Watchdog
 
 logger = logging.getLogger(__name__)
 
 _POLL_SECONDS = 0.25
-_RESTART_TRIES = 3
+_RELOAD_TRIES = 3
 # A reload has hung once it takes this many times the first load, and the usual limit on top.
 _RELOAD_FACTOR = 5
 
 
 class Supervisor:
-    def __init__(self, setup: Setup, hang_seconds: float) -> None:
+    ready: Ready
+
+    def __init__(
+        self,
+        setup: Setup,
+        hang_seconds: float,
+        guard: ModelGuard,
+        start_child: Callable[[Setup], Child] = Child,
+    ) -> None:
+        """Returns once the model is loaded."""
         self._setup = setup
         self._hang_seconds = hang_seconds
+        self._guard = guard
+        self._start_child = start_child
         self._lock = threading.Lock()
         self._closed = False
         self._jobs = Quarantine()
         self._leaving: set[AttemptKey] = set()
+        self._verdicts: list[Outcome] = []
+        """Held until the reload succeeds, so that a broken device fails no job."""
+        self._loads_left, self._load_seconds = 1, math.inf
         self.restarts = 0
-        self._child = Child(setup)
-        start = time.monotonic()
+        start = monotonic()
+        self._load()
         try:
-            self.ready = self._wait_until_ready(tries=1, timeout=None)
+            while self.is_loading:
+                self._poll()
         except BaseException:
             self.close()
             raise
-        self._reload_seconds = hang_seconds + _RELOAD_FACTOR * (time.monotonic() - start)
+        self._load_seconds = hang_seconds + _RELOAD_FACTOR * (monotonic() - start)
 
     def __enter__(self) -> Self:
         return self
@@ -49,82 +67,94 @@ class Supervisor:
         with self._lock:
             self._send(self._jobs.add(assignments))
 
-    def withdraw(self, keys: Iterable[AttemptKey]) -> None:
+    def withdraw(self, keys: list[AttemptKey]) -> None:
         """Each of these jobs will be reported as withdrawn, unless it ends first."""
         with self._lock:
             held = [key for key in keys if self._jobs.holds(key)]
             self._leaving.update(held)
-            if sent := [key for key in held if key in self._jobs.in_flight]:
+            if sent := [key for key in held if key in self._jobs.sent]:
                 self._child.send(Withdrawal(sent))
+
+    def suspects(self) -> set[AttemptKey]:
+        with self._lock:
+            return set(self._jobs.suspects)
 
     def receive(self) -> Report | None:
         """The next report, or `None` once closed. For one thread only."""
-        try:
-            report = self._next_report()
-        except ExecutorDiedError as death:
-            if (outcomes := self._restart(death)) is None:
-                return None
-            report = Report(outcomes)
-        with self._lock:
-            self._leaving.difference_update(report.departures())
-            report.withdrawn += self._leaving - self._jobs.in_flight
-            self._leaving &= self._jobs.in_flight
-            self._send(self._jobs.note(report))
-        return report
+        while not self._closed:
+            report = self._poll()
+            with self._lock:
+                if report or self._leaving - self._jobs.sent:
+                    return self._follow(report or Report())
+        return None
 
     def close(self) -> None:
-        # Not under the lock, which a send to a frozen executor may hold.
-        self._closed = True
+        with self._lock:
+            self._closed = True
         self._child.kill()
+
+    def _follow(self, report: Report) -> Report:
+        """Add the withdrawn jobs that no executor has, and send those whose turn has come."""
+        self._leaving.difference_update(report.departures())
+        report.withdrawn += self._leaving - self._jobs.sent
+        self._leaving &= self._jobs.sent
+        report.crashed = [key for key in report.withdrawn if key in self._jobs.suspects]
+        self._jobs.note(report)
+        if not self.is_loading:
+            self._send(self._jobs.release(report.waiting))
+        return report
 
     def _send(self, assignments: list[Assignment]) -> None:
         if assignments:
             self._child.send(assignments)
 
-    def _next_report(self) -> Report:
-        # Polls are counted, and not the clock: a machine that was suspended has not hung.
-        silence = 0.0
-        while (report := self._child.receive(_POLL_SECONDS)) is None:
-            if self._leaving - self._jobs.in_flight:
-                return Report()
-            silence = silence + _POLL_SECONDS if self._jobs.in_flight else 0
-            if silence >= self._hang_seconds:
-                self._child.kill()
-                raise ExecutorDiedError(f"the executor hung for {self._hang_seconds:g} s")
-        return report
+    def _load(self) -> None:
+        self.is_loading = True
+        self._loads_left -= 1
+        self._silence, self._intake = Watchdog(self._load_seconds), Watchdog(self._hang_seconds)
+        self._child = self._start_child(self._setup)
 
-    def _restart(self, death: ExecutorDiedError) -> list[Outcome] | None:
+    def _poll(self) -> Report | None:
+        try:
+            message = self._child.receive(_POLL_SECONDS)
+        except ExecutorDiedError as death:
+            return self._restart(str(death))
+        if isinstance(message, Refused):
+            raise ModelError(f"{self._setup.model_path}: {message.reason}")
+        if isinstance(message, Ready):
+            return self._note_loaded(message)
+        is_overdue = message is None and (self.is_loading or bool(self._jobs.sent))
+        if self._silence.has_hung(is_overdue):
+            return self._restart(f"the executor hung for {self._silence.seconds:.3g} s")
+        if message:
+            self._guard.check_in_use()
+            if self._intake.has_hung(message.preparing):
+                how = f"the executor hung for {self._hang_seconds:.3g} s while preparing the prompt"
+                self._restart(how, culprit=message.preparing)
+        return message
+
+    def _note_loaded(self, ready: Ready) -> Report:
+        self._guard.check_load()
+        # Free memory may differ at a restart, but jobs must keep the limits that they had.
+        self.ready, self._setup = ready, self._setup.pinned_to(ready.sizes)
+        self._silence = Watchdog(self._hang_seconds)
+        self.is_loading, self._loads_left = False, _RELOAD_TRIES
+        verdicts, self._verdicts = self._verdicts, []
+        return Report([outcome for outcome in verdicts if self._jobs.holds(outcome.key)])
+
+    def _restart(self, how: str, culprit: AttemptKey | None = None) -> Report:
+        self._child.kill()
         with self._lock:
             if self._closed:
-                return None
-            job_ids = " ".join(sorted(job_id for job_id, _ in self._jobs.in_flight))
-            logger.warning("%s; restarting it. In flight: %s", death, job_ids or "none")
-            guilty = self._jobs.after_death()
-            self._child = Child(self._setup)
-        self.restarts += 1
-        try:
-            self._wait_until_ready(_RESTART_TRIES, self._reload_seconds)
-        except ModelError:
-            if self._closed:
-                return None
-            raise
-        failure = Failure(code="executor_crashed", message=f"on this job alone, {death}")
-        return [Outcome(*guilty, error=failure)] if guilty else []
-
-    def _wait_until_ready(self, tries: int, timeout: float | None) -> Ready:
-        while True:
-            if self._closed:
-                self._child.kill()
-            try:
-                ready = self._child.wait_until_ready(timeout)
-            except ExecutorDiedError as death:
-                tries -= 1
-                if not tries or self._closed:
-                    raise ModelError(
-                        f"{self._setup.model_path}: while loading it, {death}"
-                    ) from None
-                self._child = Child(self._setup)
-            else:
-                # Free memory may differ at a restart, but jobs must keep the limits they had.
-                self._setup = self._setup.pinned_to(ready.sizes)
-                return ready
+                return Report()
+            if not self._loads_left:
+                raise ModelError(f"{self._setup.model_path}: while loading it, {how}")
+            if not self.is_loading:
+                job_ids = " ".join(sorted(job_id for job_id, _ in self._jobs.sent))
+                logger.warning("%s; restarting it. In flight: %s", how, job_ids or "none")
+                self.restarts += 1
+                if guilty := self._jobs.after_death(culprit):
+                    failure = Failure(code="executor_crashed", message=f"on this job alone, {how}")
+                    self._verdicts.append(Outcome(*guilty, error=failure))
+            self._load()
+        return Report()

@@ -20,8 +20,14 @@ from sqlalchemy import (
     text,
 )
 
-from batchmill.errors import DatabaseError, DatabaseUnavailableError, InputError
-from batchmill.store.db import schema
+from batchmill.errors import (
+    DatabaseError,
+    DatabasePermissionError,
+    DatabaseUnavailableError,
+    InputError,
+)
+from batchmill.store.db import grants, schema
+from batchmill.store.db.grants import Role
 
 _CONNECT_SECONDS = 4
 _BUSY_SECONDS = 60
@@ -38,6 +44,7 @@ _TRANSACTION_SETTINGS = "SELECT " + ", ".join(
     ]
 )
 _CLIENT_SESSION = "batchmill"
+_INSUFFICIENT_PRIVILEGE, _READ_ONLY_TRANSACTION = "42501", "25006"
 # Alembic keeps the migration that is running in module globals.
 _migrating = threading.Lock()
 _engines: WeakSet[Engine] = WeakSet()
@@ -80,20 +87,20 @@ class Database:
     @contextmanager
     def read(self) -> Iterator[Connection]:
         self.check()
-        with self._transaction(write=False) as connection:
+        with self._transaction("reader", write=False) as connection:
             yield connection
 
     @contextmanager
     def write(self) -> Iterator[Connection]:
-        self.check()
-        with self._transaction(write=True) as connection:
+        self.check("producer")
+        with self._transaction("producer", write=True) as connection:
             yield connection
 
-    def check(self) -> None:
+    def check(self, role: Role = "reader") -> None:
         """Reach the database and make sure of its schema. A SQLite file is upgraded in place."""
         if self._checked:
             return
-        with self._transaction(write=False) as connection:
+        with self._transaction(role, write=False) as connection:
             current = schema.is_current(connection)
         if not current:
             if not self.is_sqlite:
@@ -105,33 +112,45 @@ class Database:
         self._checked = True
 
     def upgrade(self, revision: str = schema.HEAD) -> None:
-        with _migrating, self._transaction(write=True) as connection:
+        with _migrating, self._transaction("owner", write=True) as connection:
             schema.migrate(connection, revision)
 
     def close(self) -> None:
         self._engine.dispose()
 
     @contextmanager
-    def _transaction(self, *, write: bool) -> Iterator[Connection]:
+    def _transaction(self, role: Role, *, write: bool) -> Iterator[Connection]:
+        """`role` is the one whose grants to name, should PostgreSQL refuse."""
+        user = ""
         try:
             with self._engine.begin() as connection:
                 if self.is_sqlite:
                     # A deferred transaction that turns to writing fails at once under contention.
                     connection.exec_driver_sql("BEGIN IMMEDIATE" if write else "BEGIN")
                 else:
+                    user = connection.connection.driver_connection.info.user  # type: ignore[union-attr]
                     connection.exec_driver_sql(_TRANSACTION_SETTINGS)
                 yield connection
         except exc.IntegrityError:
             raise
         except exc.DBAPIError as error:
-            cause = str(error.orig).partition("\n")[0]
+            message = f"database {self.location}: " + str(error.orig).partition("\n")[0]
+            state = getattr(error.orig, "sqlstate", None)
+            if state == _INSUFFICIENT_PRIVILEGE:
+                raise DatabasePermissionError(f"{message}; {grants.advice(role, user)}") from error
+            if state == _READ_ONLY_TRANSACTION or _sqlite_code(error) == sqlite3.SQLITE_READONLY:
+                raise DatabasePermissionError(message) from error
             kind = DatabaseUnavailableError if self._may_pass(error) else DatabaseError
-            raise kind(f"database {self.location}: {cause}") from error
+            raise kind(message) from error
 
     def _may_pass(self, error: exc.DBAPIError) -> bool:
         if self.is_sqlite:
-            return getattr(error.orig, "sqlite_errorcode", 0) & 0xFF == sqlite3.SQLITE_BUSY
+            return _sqlite_code(error) == sqlite3.SQLITE_BUSY
         return error.connection_invalidated or isinstance(error, exc.OperationalError)
+
+
+def _sqlite_code(error: exc.DBAPIError) -> int:
+    return getattr(error.orig, "sqlite_errorcode", 0) & 0xFF
 
 
 def end_sessions(connection: Connection, session_names: Collection[str]) -> None:

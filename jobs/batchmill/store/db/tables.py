@@ -63,6 +63,8 @@ batches = Table(
     Column("staged_until", Timestamp),
     # A `Layout` as JSON.
     Column("layout", Text),
+    # An `Origin` as JSON.
+    Column("origin", Text),
     _partial_index("ix_batches_staged", "staged_until", where="staged_until IS NOT NULL"),
 )
 
@@ -82,6 +84,11 @@ partitions = Table(
     Column("private", Boolean, nullable=False, server_default=false()),
     # Keeps workers off while a long cancel is under way, and lapses if that is interrupted.
     Column("closed_until", Timestamp),
+    # The fingerprint that a batch is bound to, and with spaces between them all that it has had.
+    Column("model_fingerprint", Text),
+    Column("fingerprints", Text, nullable=False, server_default=text("''")),
+    # No other fingerprint may take over.
+    Column("strict_model", Boolean, nullable=False, server_default=false()),
     Index("ix_lanes_batch", "batch_id"),
     _partial_index("ix_lanes_waiting", "model", where="queued > 0"),
     _partial_index("ix_lanes_shared", "model", "priority", where="batch_id IS NULL", unique=True),
@@ -97,7 +104,7 @@ jobs = Table(
     Column("status", Text, nullable=False),
     # The times a worker took the job. Every write by a worker is fenced by this number.
     Column("attempts", Integer, nullable=False, server_default="0"),
-    # The leases lost in a row with no progress: the part of the retry budget that is spent.
+    # The workers lost in a row with no checkpoint: the part of the retry budget that is spent.
     Column("strikes", Integer, nullable=False, server_default="0"),
     Column("worker", Text),
     Column("model_fingerprint", Text),
@@ -109,13 +116,15 @@ jobs = Table(
     Column("deadline", Timestamp),
     # The status that a running job takes once its worker has let go of it.
     Column("stopping", Text),
-    # Whether this attempt has shown itself harmless: by a checkpoint, or by waiting for a slot.
+    # Whether this attempt has stored a checkpoint.
     Column("progressed", Boolean, nullable=False, server_default=false()),
     Column("restarts", Integer, nullable=False, server_default="0"),
     # Set by `extend`, in place of the request's `max_tokens`.
     Column("budget", BigInteger),
     # The characters of its input.
     _count("size"),
+    # Whether a running job had a slot in the executor at its worker's last heartbeat.
+    Column("generating", Boolean, nullable=False, server_default=false()),
     _partial_index(
         "ix_jobs_deadline", "deadline", where="deadline IS NOT NULL AND finished_at IS NULL"
     ),
@@ -231,6 +240,8 @@ workers = Table(
     Column("process", Text, nullable=False, server_default="unknown"),
     *map(_count, ["parallel", "capacity", "held", "kv_used", "kv_size"]),
     Column("tokens_per_second", Float, nullable=False, server_default="0"),
+    # A `WorkerState`. While a worker is loading, its fingerprint is empty.
+    Column("state", Text, nullable=False, server_default="ready"),
 )
 
 

@@ -43,6 +43,8 @@ class Locked(NamedTuple):
     partition_id: int
     status: Status
     stopping: Status | None
+    error_code: str | None
+    worker: str | None
     strikes: int
     progressed: bool
     size: int

@@ -3,10 +3,10 @@
 import heapq
 from collections import Counter
 from collections.abc import Sequence
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from typing import NamedTuple
 
-from sqlalchemy import ColumnElement, Connection, Row, Select, delete, func, or_, select, update
+from sqlalchemy import ColumnElement, Connection, delete, func, or_, select, update
 
 from batchmill.attempt import Assignment
 from batchmill.store.db.clock import now
@@ -19,18 +19,13 @@ from batchmill.store.db.tables import (
     jobs,
     partition_has_queued,
     partitions,
-    workers,
 )
 from batchmill.store.db.tally import Tally
-from batchmill.store.queue import affinity, leases
+from batchmill.store.queue import affinity, binding, leases, peers
 from batchmill.store.queue import checkpoints as saved
 from batchmill.store.queue.leases import Worker
-
-# A worker takes one job at a time with this many strikes, so the guilty one takes no other along.
-_SUSPECT_STRIKES = leases.LOST_LEASE_BUDGET - 2
-# A worker checks in twice a second, so one that has not for this long is probably dead.
-_SILENT_SECONDS = 2
-_NEWCOMER_SECONDS = 10
+from batchmill.store.queue.peers import Peer
+from batchmill.store.queue.retry_budget import LAST_TRY_STRIKES, SUSPECT_STRIKES, is_suspect
 
 
 class _Partition(NamedTuple):
@@ -38,38 +33,23 @@ class _Partition(NamedTuple):
     priority: int
     queued: int
     running: int
+    batch_id: str | None
+    model_fingerprint: str | None
 
 
-@dataclass(frozen=True, slots=True)
-class Peer:
-    held: int
-    parallel: int
-    capacity: int
-    same_weights: bool
-    is_new: bool
-    is_silent: bool
+class _Candidate(NamedTuple):
+    id: str
+    partition_id: int
+    strikes: int
+    model_fingerprint: str | None
 
 
 def top_priority(database: Database, worker: Worker) -> int | None:
     """The highest priority among the jobs that wait for this worker; `None` if none do."""
+    query = select(func.max(partitions.c.priority)).where(*_waiting_for(worker))
     with database.read() as connection:
-        top: int | None = connection.scalar(
-            select(func.max(partitions.c.priority)).where(*_for(worker))
-        )
+        top: int | None = connection.scalar(query)
     return top
-
-
-def peers(database: Database, worker: Worker) -> list[Peer]:
-    query = select(
-        workers.c.held,
-        workers.c.parallel,
-        workers.c.capacity,
-        workers.c.model_fingerprint == worker.model_fingerprint,
-        workers.c.joined_at > now(-_NEWCOMER_SECONDS),
-        workers.c.last_seen_at < now(-_SILENT_SECONDS),
-    )
-    with database.read() as connection:
-        return [Peer(*row) for row in connection.execute(query.where(worker.peers()))]
 
 
 def claim(
@@ -78,62 +58,54 @@ def claim(
     """Take up to `limit` jobs for a worker that has `held`, or only ones of at least `priority`."""
     waiting = (
         select(*partitions.c[_Partition._fields])
-        .where(*_for(worker), *([] if priority is None else [partitions.c.priority >= priority]))
+        .where(*_waiting_for(worker))
+        .where(*([] if priority is None else [partitions.c.priority >= priority]))
         .order_by(partitions.c.priority.desc(), partitions.c.running, partitions.c.id)
         .limit(limit)
     )
-    tally = Tally()
-    job_ids: list[str] = []
     with database.write() as connection:
         leases.extend(connection, worker)
-        found = list(map(_Partition._make, connection.execute(waiting)))
-        others = connection.execute(_awake_peers(worker)).all()
-        if others:
-            limit = min(limit, _fair_share(worker, others, found, held if priority is None else 0))
-        for partition_id, count in _apportion(found, limit).items():
-            left = (
-                affinity.better_left(connection, worker.id, partition_id, count) if others else []
-            )
-            if taken := _take(connection, worker, partition_id, count, left):
-                tally.move(partition_id, "queued", "running", len(taken))
-                job_ids += taken
-        assignments = _assignments(connection, job_ids)
-        tally.write(connection)
-    return assignments
+        if (strikes := _most_strikes(connection, worker)) >= LAST_TRY_STRIKES:
+            return []
+        others = peers.of_worker(connection, worker)
+        # A partition may have only jobs that are overdue, suspect or in another worker's claim.
+        while found := list(map(_Partition._make, connection.execute(waiting))):
+            share = _share(worker, others, found, held if priority is None else 0)
+            if not (counts := _apportion(found, min(limit, share))):
+                break
+            if chosen := _choose(connection, worker, counts, strikes, bool(others)):
+                return _take(connection, worker, _bound(connection, worker, found, chosen))
+            waiting = waiting.where(partitions.c.id.not_in(list(counts)))
+    return []
 
 
-def _for(worker: Worker) -> list[ColumnElement[bool]]:
+def _waiting_for(worker: Worker) -> list[ColumnElement[bool]]:
     mine = partitions.c.batch_id == worker.batch_id if worker.batch_id else ~partitions.c.private
     is_open = or_(partitions.c.closed_until.is_(None), partitions.c.closed_until < now())
-    return [partitions.c.model == worker.model, partition_has_queued, mine, is_open]
+    has_work = (partitions.c.model == worker.model) & partition_has_queued
+    return [has_work, mine, is_open, binding.admits(worker)]
 
 
-def _awake_peers(worker: Worker) -> Select[int, int, int]:
-    awake = workers.c.last_seen_at >= now(-_SILENT_SECONDS)
-    return select(workers.c.held, workers.c.parallel, workers.c.capacity).where(
-        worker.peers(), awake
-    )
+def _most_strikes(connection: Connection, worker: Worker) -> int:
+    mine = (jobs.c.worker == worker.id, has_status("running"))
+    return connection.scalar(select(func.max(jobs.c.strikes)).where(*mine)) or 0
 
 
-def _fair_share(
-    worker: Worker, others: Sequence[Row[int, int, int]], found: list[_Partition], held: int
-) -> int:
+def _share(worker: Worker, others: Sequence[Peer], found: list[_Partition], held: int) -> int:
     """Leave others their part of a small batch, but no slot here empty: they may be stuck."""
-    total = sum(partition.queued + partition.running for partition in found)
-    capacity = worker.capacity + sum(int(peer.capacity) for peer in others)
-    share = max(1, -(-total * worker.capacity // capacity) - held)
-    free_elsewhere = sum(max(0, peer.parallel - peer.held) for peer in others)
-    if free_elsewhere >= sum(partition.queued for partition in found):
+    queued = sum(partition.queued for partition in found)
+    if not others:
+        return queued
+    total = queued + sum(partition.running for partition in found)
+    share = max(1, peers.fair_share(total, worker.capacity, others) - held)
+    if peers.free_slots(others) >= queued:
         return min(share, max(0, worker.parallel - held))
     return share
 
 
 def _apportion(found: Sequence[_Partition], limit: int) -> Counter[int]:
     """Give each place to the partition of the highest priority that has the fewest running."""
-    heap = [
-        (-partition.priority, partition.running, partition.id, partition.queued)
-        for partition in found
-    ]
+    heap = [(-p.priority, p.running, p.id, p.queued) for p in found]
     heapq.heapify(heap)
     counts: Counter[int] = Counter()
     for _ in range(min(limit, sum(partition.queued for partition in found))):
@@ -144,28 +116,47 @@ def _apportion(found: Sequence[_Partition], limit: int) -> Counter[int]:
     return counts
 
 
-def _take(
-    connection: Connection, worker: Worker, partition_id: int, limit: int, left: list[str]
-) -> list[str]:
-    rows = connection.execute(
-        select(jobs.c.id, jobs.c.strikes, jobs.c.model_fingerprint)
-        .where(jobs.c.partition_id == partition_id, has_status("queued"))
-        .where(or_(jobs.c.deadline.is_(None), jobs.c.deadline > now()))
-        .where(*([~in_array(jobs.c.id, left)] if left else []))
-        .order_by(jobs.c.sort_key, jobs.c.id)
-        .limit(limit)
-        .with_for_update(skip_locked=True)
-    ).all()
-    if suspects := [row for row in rows if row.strikes >= _SUSPECT_STRIKES]:
-        rows = [row for row in rows if row.strikes < _SUSPECT_STRIKES]
-        rows += [] if _holds_a_suspect(connection, worker) else suspects[:1]
-    if not rows:
-        return []
-    _restart(
-        connection,
-        [r.id for r in rows if r.model_fingerprint not in (None, worker.model_fingerprint)],
-    )
-    job_ids = [row.id for row in rows]
+def _choose(
+    connection: Connection, worker: Worker, counts: Counter[int], strikes: int, has_peers: bool
+) -> list[_Candidate]:
+    """Lock the next jobs of each partition, for a worker whose own have at most `strikes`."""
+    chosen: list[_Candidate] = []
+    for partition_id, count in counts.items():
+        skipped = affinity.to_skip(connection, worker.id, partition_id, count) if has_peers else []
+        query = (
+            select(*jobs.c[_Candidate._fields])
+            .where(jobs.c.partition_id == partition_id, has_status("queued"))
+            .where(or_(jobs.c.deadline.is_(None), jobs.c.deadline > now()))
+            .where(*([~in_array(jobs.c.id, skipped)] if skipped else []))
+            .order_by(jobs.c.sort_key, jobs.c.id)
+            .limit(count)
+            .with_for_update(skip_locked=True)
+        )
+        rows = list(map(_Candidate._make, connection.execute(query)))
+        if suspect := next((row for row in rows if row.strikes >= SUSPECT_STRIKES), None):
+            rows = list(map(_Candidate._make, connection.execute(query.where(~is_suspect))))
+            if strikes < SUSPECT_STRIKES:
+                if suspect.strikes >= LAST_TRY_STRIKES:
+                    return [suspect]
+                rows, strikes = [suspect, *rows][:count], suspect.strikes
+        chosen += rows
+    return chosen
+
+
+def _bound(
+    connection: Connection, worker: Worker, found: list[_Partition], chosen: list[_Candidate]
+) -> list[_Candidate]:
+    """Those of the jobs whose batch is, or now gets, bound to the worker's fingerprint."""
+    wanted = {job.partition_id for job in chosen}
+    own = worker.model_fingerprint
+    if any(p.id in wanted and p.batch_id and p.model_fingerprint != own for p in found):
+        wanted = binding.bind(connection, worker, wanted)
+    return [job for job in chosen if job.partition_id in wanted]
+
+
+def _take(connection: Connection, worker: Worker, chosen: list[_Candidate]) -> list[Assignment]:
+    job_ids, same_model = [job.id for job in chosen], (None, worker.model_fingerprint)
+    _restart(connection, [job.id for job in chosen if job.model_fingerprint not in same_model])
     connection.execute(
         update(jobs)
         .where(in_array(jobs.c.id, job_ids))
@@ -173,35 +164,32 @@ def _take(
             status="running",
             attempts=jobs.c.attempts + 1,
             progressed=False,
+            generating=False,
             worker=worker.id,
             model_fingerprint=worker.model_fingerprint,
             started_at=func.coalesce(jobs.c.started_at, now()),
         )
     )
-    return job_ids
-
-
-def _holds_a_suspect(connection: Connection, worker: Worker) -> bool:
-    mine = select(jobs.c.id).where(jobs.c.worker == worker.id, has_status("running"))
-    return connection.scalar(mine.where(jobs.c.strikes >= _SUSPECT_STRIKES).limit(1)) is not None
+    assignments, tally = _assignments(connection, job_ids), Tally()
+    for partition_id, count in Counter(job.partition_id for job in chosen).items():
+        tally.move(partition_id, "queued", "running", count)
+    tally.write(connection)
+    return assignments
 
 
 def _restart(connection: Connection, job_ids: list[str]) -> None:
     """Tokens that another model made are not continued."""
     if job_ids:
         drop = delete(checkpoints).where(in_array(checkpoints.c.job_id, job_ids))
-        had_some = in_array(
-            jobs.c.id, set(connection.scalars(drop.returning(checkpoints.c.job_id)))
-        )
-        connection.execute(update(jobs).where(had_some).values(restarts=jobs.c.restarts + 1))
+        had_some = set(connection.scalars(drop.returning(checkpoints.c.job_id)))
+        count = update(jobs).values(restarts=jobs.c.restarts + 1)
+        connection.execute(count.where(in_array(jobs.c.id, had_some)))
 
 
 def _assignments(connection: Connection, job_ids: list[str]) -> list[Assignment]:
-    if not job_ids:
-        return []
     rows = connection.execute(
         select(
-            *jobs.c["id", "attempts", "created_at", "budget"],
+            *jobs.c["id", "attempts", "created_at", "budget", "strikes"],
             *inputs.c["body", "seed"],
             partitions.c.priority,
         )
@@ -216,5 +204,5 @@ def _assignments(connection: Connection, job_ids: list[str]) -> list[Assignment]
         job = Assignment(r.id, r.attempts, r.body, r.seed, r.priority, r.created_at, r.budget)
         if earlier := so_far.get(r.id):
             job = replace(job, saved=earlier.replies, cached_tokens=earlier.cached_tokens)
-        assignments.append(job)
+        assignments.append(replace(job, runs_alone=True) if r.strikes >= LAST_TRY_STRIKES else job)
     return assignments

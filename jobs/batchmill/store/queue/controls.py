@@ -1,13 +1,14 @@
 """Cancel, expire, retry and extend jobs. A large batch takes many short transactions."""
 
 from collections.abc import Callable, Iterator
+from contextlib import suppress
 from dataclasses import replace
 from typing import Any, NamedTuple
 
 from sqlalchemy import ColumnElement, Connection, delete, select, update
 
 from batchmill.attempt import OUT_OF_ROOM, Checkpoint, Reply
-from batchmill.errors import InputError
+from batchmill.errors import DatabasePermissionError, InputError
 from batchmill.store.db import ids, replies
 from batchmill.store.db.clock import now
 from batchmill.store.db.database import Database
@@ -26,7 +27,7 @@ from batchmill.store.queue.changes import Change, Locked, changing
 
 _GROUP = 1000
 # Reopening a job moves all its tokens, which may be megabytes.
-_REOPEN_GROUP = 200
+REOPEN_GROUP = 200
 _NO_BUDGET = 2**62
 _CLOSED_SECONDS = 5
 _open = jobs.c.finished_at.is_(None) & jobs.c.stopping.is_(None)
@@ -44,7 +45,7 @@ def cancel(database: Database, batch_or_job: str) -> int:
     # The running ones go first: in a large batch, the others take a while.
     for which in (_open & has_status("running"), _open):
         _close_partitions(database, batch_or_job, _CLOSED_SECONDS)
-        for stopped in _each_group(database, batch_or_job, which, _stop):
+        for stopped in each_group(database, batch_or_job, which, _stop):
             _close_partitions(database, batch_or_job, _CLOSED_SECONDS)
             count += stopped
     _close_partitions(database, batch_or_job, -1)
@@ -55,7 +56,7 @@ def retry(database: Database, batch_or_job: str) -> int:
     """Queue the jobs that ended without succeeding. Returns how many."""
     unsuccessful = jobs.c.finished_at.is_not(None) & (jobs.c.status != "succeeded")
     unsuccessful &= jobs.c.error_code.is_distinct_from(INVALID_INPUT)
-    return sum(_each_group(database, batch_or_job, unsuccessful, _reopen, _REOPEN_GROUP))
+    return sum(each_group(database, batch_or_job, unsuccessful, reopen, REOPEN_GROUP))
 
 
 def extend(database: Database, batch_or_job: str, max_tokens: int | None) -> int:
@@ -71,23 +72,26 @@ def extend(database: Database, batch_or_job: str, max_tokens: int | None) -> int
     )
     which = has_status("succeeded") & cut_off.exists()
 
-    def reopen(change: Change, group: list[Locked]) -> None:
-        _reopen(change, group, budget)
+    def with_budget(change: Change, group: list[Locked]) -> None:
+        reopen(change, group, budget)
 
-    return sum(_each_group(database, batch_or_job, which, reopen, _REOPEN_GROUP))
+    return sum(each_group(database, batch_or_job, which, with_budget, REOPEN_GROUP))
+
+
+def holding(batch_or_job: str) -> ColumnElement[bool]:
+    """Whether a partition is one of this batch, or has this job."""
+    of_job = select(jobs.c.partition_id).where(jobs.c.id == batch_or_job).scalar_subquery()
+    return (partitions.c.batch_id == batch_or_job) | (partitions.c.id == of_job)
 
 
 def partitions_of(database: Database, batch_or_job: str) -> list[Partition]:
-    its_partition = select(jobs.c.partition_id).where(jobs.c.id == batch_or_job).scalar_subquery()
-    query = select(*partitions.c[Partition._fields]).where(
-        (partitions.c.batch_id == batch_or_job) | (partitions.c.id == its_partition)
-    )
+    query = select(*partitions.c[Partition._fields]).where(holding(batch_or_job))
     with database.read() as connection:
         return list(map(Partition._make, connection.execute(query)))
 
 
 def expire_overdue(database: Database, batch_or_job: str | None = None) -> None:
-    """Stop the jobs whose deadline has passed, or just these. Writes only if there is one."""
+    """Stop the jobs whose deadline has passed, or just these. A reader leaves that to others."""
     if batch_or_job is None:
         staged = select(partitions.c.id).join(batches).where(batches.c.staged_until.is_not(None))
         scope: ColumnElement[bool] = jobs.c.partition_id.not_in(staged.correlate(None))
@@ -100,15 +104,16 @@ def expire_overdue(database: Database, batch_or_job: str | None = None) -> None:
     overdue = (jobs.c.deadline <= now(), _open, scope)
     with database.read() as connection:
         more = connection.scalar(select(jobs.c.id).where(*overdue).limit(1)) is not None
-    while more:
-        with changing(database) as change:
-            group = change.lock(*overdue, limit=_GROUP, wait=False)
-            for job in group:
-                change.stop(job, "expired")
-        more = len(group) == _GROUP
+    with suppress(DatabasePermissionError):
+        while more:
+            with changing(database) as change:
+                group = change.lock(*overdue, limit=_GROUP, wait=False)
+                for job in group:
+                    change.stop(job, "expired")
+            more = len(group) == _GROUP
 
 
-def _each_group(
+def each_group(
     database: Database,
     batch_or_job: str,
     which: ColumnElement[bool],
@@ -145,7 +150,7 @@ def _stop(change: Change, group: list[Locked]) -> None:
         change.stop(job, "cancelled")
 
 
-def _reopen(change: Change, group: list[Locked], budget: int | None = None) -> None:
+def reopen(change: Change, group: list[Locked], budget: int | None = None) -> None:
     """What a job had generated becomes its checkpoint, so that no token is paid for twice."""
     partition_of = {job.id: job.partition_id for job in group}
     execute = change.connection.execute

@@ -2,24 +2,24 @@
 
 from collections.abc import Callable, Collection
 from dataclasses import asdict, dataclass
+from typing import Literal
 
 from sqlalchemy import ColumnElement, Connection, delete, select, update
 
 from batchmill.attempt import AttemptKey
-from batchmill.result import Failure
 from batchmill.store.db.clock import now
 from batchmill.store.db.database import Database, end_sessions
 from batchmill.store.db.in_array import in_array
 from batchmill.store.db.inserts import upsert
 from batchmill.store.db.tables import has_status, jobs, workers
+from batchmill.store.queue import retry_budget
 from batchmill.store.queue.changes import changing
 
-# A job fails when this many leases on it are lost in a row with no progress.
-LOST_LEASE_BUDGET = 5
-_WORKER_LOST = Failure(
-    code="worker_lost",
-    message=f"{LOST_LEASE_BUDGET} workers in a row died with this job and made no progress on it",
-)
+WorkerState = Literal[
+    "loading",  # it is fetching or loading its model, and takes no job yet
+    "ready",
+    "reloading",  # its executor has died, and its jobs wait for the next
+]
 
 
 @dataclass(frozen=True, slots=True)
@@ -38,8 +38,8 @@ class Worker:
     """The most jobs that it holds."""
     kv_size: int = 0
 
-    def peers(self) -> ColumnElement[bool]:
-        """The other workers that take the same jobs."""
+    def others(self) -> ColumnElement[bool]:
+        """The other workers on the same queue, whatever their fingerprints."""
         return (
             (workers.c.model == self.model)
             & (workers.c.batch_id == self.batch_id)
@@ -47,7 +47,7 @@ class Worker:
         )
 
 
-def extend(connection: Connection, worker: Worker, **figures: float) -> None:
+def extend(connection: Connection, worker: Worker, **figures: object) -> None:
     """Take or renew the lease. Its row stays locked, so nobody revokes it in the meantime."""
     row = asdict(worker)
     fresh = {"last_seen_at": now(), "lease_expires_at": now(row.pop("lease_seconds")), **figures}
@@ -59,38 +59,39 @@ def extend(connection: Connection, worker: Worker, **figures: float) -> None:
 def renew(
     database: Database,
     worker: Worker,
-    known: Collection[AttemptKey],
-    without_slot: Collection[AttemptKey] = (),
+    known: Collection[AttemptKey] = (),
+    generating: Collection[AttemptKey] = (),
+    state: WorkerState = "ready",
     **figures: float,
 ) -> set[AttemptKey]:
     """Renew the lease. Returns those of the `known` attempts that should go on.
 
     Any other job in this worker's name comes from a claim whose answer was lost, and goes back.
-    Should the worker die, the jobs `without_slot` will not be blamed for it.
     """
     mine = (jobs.c.worker == worker.id, has_status("running"))
     with changing(database) as change:
-        extend(change.connection, worker, held=len(known), **figures)
-        query = select(*jobs.c["id", "attempts", "stopping", "progressed"]).where(*mine)
+        extend(change.connection, worker, held=len(known), state=state, **figures)
+        query = select(*jobs.c["id", "attempts", "stopping", "generating"]).where(*mine)
         rows = {(row.id, row.attempts): row for row in change.connection.execute(query)}
-        unknown = {key[0] for key in rows if key not in known}
-        blameless = {key[0] for key in without_slot if key in rows and not rows[key].progressed}
-        if unknown or blameless:
-            locked = change.lock(in_array(jobs.c.id, unknown | blameless), *mine)
-            spare = update(jobs).where(in_array(jobs.c.id, [job.id for job in locked]))
-            change.connection.execute(spare.values(progressed=True))
+        unknown = {row.id for key, row in rows.items() if key not in known}
+        changed = {row.id for key, row in rows.items() if row.generating != (key in generating)}
+        if unknown or changed:
+            locked = change.lock(in_array(jobs.c.id, unknown | changed), *mine)
+            flipped = in_array(jobs.c.id, changed.intersection(job.id for job in locked))
+            flip = update(jobs).where(flipped).values(generating=~jobs.c.generating)
+            change.connection.execute(flip)
             for job in locked:
                 if job.id in unknown:
                     change.release(job)
     return {key for key, row in rows.items() if key in known and not row.stopping}
 
 
-def give_up(database: Database, worker: Worker) -> None:
-    """Hand back every job of a worker that is leaving, at no cost to their retry budget."""
+def give_up(database: Database, worker: Worker, blamed: Collection[AttemptKey] = ()) -> None:
+    """Hand back every job of a worker that is leaving. Only the `blamed` ones get a strike."""
     with changing(database) as change:
         change.connection.execute(delete(workers).where(workers.c.id == worker.id))
-        for job in change.lock(jobs.c.worker == worker.id, has_status("running")):
-            change.release(job)
+        held = change.lock(jobs.c.worker == worker.id, has_status("running"))
+        retry_budget.take_back(change, held, blamed)
 
 
 def revoke(database: Database, is_dead: Callable[[str], bool] = lambda _: False) -> list[str]:
@@ -111,11 +112,5 @@ def revoke(database: Database, is_dead: Callable[[str], bool] = lambda _: False)
         gone = change.connection.scalars(query.with_for_update(skip_locked=True)).all()
         change.connection.execute(delete(workers).where(workers.c.id.in_(gone)))
         lost = change.lock(in_array(jobs.c.worker, gone), has_status("running"))
-        struck = in_array(jobs.c.id, [job.id for job in lost if not job.progressed])
-        change.connection.execute(update(jobs).where(struck).values(strikes=jobs.c.strikes + 1))
-        for job in lost:
-            if job.stopping or job.progressed or job.strikes + 1 < LOST_LEASE_BUDGET:
-                change.release(job)
-            else:
-                change.fail(job, _WORKER_LOST)
+        retry_budget.take_back(change, lost, blamed={(job.id, job.attempts) for job in lost})
     return [job.id for job in lost]

@@ -9,6 +9,7 @@ from batchmill.store.db.database import Database
 from batchmill.store.db.in_array import in_array
 from batchmill.store.db.tables import has_status, jobs
 from batchmill.store.queue import checkpoints as saved
+from batchmill.store.queue import retry_budget
 from batchmill.store.queue.changes import Ended, changing
 
 
@@ -17,8 +18,12 @@ def record(
     outcomes: Sequence[Outcome] = (),
     checkpoints: Sequence[Checkpoint] = (),
     handed_back: Collection[AttemptKey] = (),
+    crashed: Collection[AttemptKey] = (),
 ) -> list[Ended]:
-    """Whatever comes from an attempt that no longer holds its job is refused."""
+    """Whatever comes from an attempt that no longer holds its job is refused.
+
+    The jobs that are `handed_back` after they `crashed` an executor spend their retry budget.
+    """
     job_ids = {job_id for job_id, _ in handed_back}
     job_ids.update((o.job_id for o in outcomes), (c.job_id for c in checkpoints))
     with changing(database) as change:
@@ -39,7 +44,6 @@ def record(
         for outcome in outcomes:
             if job := held.pop(outcome.key, None):
                 change.finish(job, outcome)
-        for key in handed_back:
-            if job := held.pop(key, None):
-                change.release(job)
+        leaving = [held[key] for key in set(handed_back) & held.keys()]
+        retry_budget.take_back(change, leaving, blamed=crashed)
     return change.ended

@@ -1,13 +1,15 @@
 """Delete jobs and batches. A batch disappears at once, and its rows in short transactions."""
 
-from sqlalchemy import delete, select, update
+from datetime import timedelta
+
+from sqlalchemy import delete, func, select, update
 
 from batchmill.errors import InputError
 from batchmill.store.db import ids
 from batchmill.store.db.clock import now
 from batchmill.store.db.database import Database
 from batchmill.store.db.in_array import in_array
-from batchmill.store.db.tables import batches, idempotency_keys, jobs
+from batchmill.store.db.tables import batches, completions, idempotency_keys, jobs, partitions
 from batchmill.store.queue.changes import changing
 from batchmill.store.queue.controls import update_partitions
 
@@ -33,6 +35,25 @@ def delete_batch(database: Database, batch_id: str) -> None:
         connection.execute(delete(idempotency_keys).filter_by(batch_id=batch_id))
         update_partitions(connection, batch_id, queued=0)
     discard(database, batch_id)
+
+
+def ended_before(database: Database, age: timedelta) -> list[str]:
+    """The batches whose jobs have all ended, the last of them more than `age` ago."""
+    is_open = select(partitions.c.id).where(
+        partitions.c.batch_id == batches.c.id, partitions.c.queued + partitions.c.running > 0
+    )
+    last_end = (
+        select(jobs.c.finished_at)
+        .join_from(completions, jobs)
+        .where(completions.c.batch_id == batches.c.id)
+        .order_by(completions.c.number.desc())
+        .limit(1)
+        .scalar_subquery()
+    )
+    is_old = func.coalesce(last_end, batches.c.created_at) < now(-age.total_seconds())
+    query = select(batches.c.id).where(batches.c.staged_until.is_(None), ~is_open.exists(), is_old)
+    with database.read() as connection:
+        return list(connection.scalars(query.order_by(batches.c.id)))
 
 
 def sweep(database: Database) -> None:

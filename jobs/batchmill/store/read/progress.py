@@ -1,28 +1,32 @@
 """How far the work has come, from the partitions' counts, at a cost that no batch size changes."""
 
-from collections import Counter
-from collections.abc import Sequence
+from collections import Counter, defaultdict
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from datetime import datetime
 from typing import Any, get_args
 
-from sqlalchemy import Connection, Row, func, select
+from sqlalchemy import Connection, Row, false, func, select
 
 from batchmill.errors import NotFoundError
-from batchmill.result import BatchStatus, FinishReason, Status, Usage
-from batchmill.store.db.clock import now
+from batchmill.result import BatchStatus, Failure, FinishReason, Notice, Origin, Status, Usage
 from batchmill.store.db.database import Database
-from batchmill.store.db.tables import (
-    batches,
-    has_status,
-    jobs,
-    partition_has_queued,
-    partitions,
-    workers,
-)
+from batchmill.store.db.in_array import in_array
+from batchmill.store.db.tables import batches, checkpoints, choices, inputs, jobs, partitions
+from batchmill.store.queue.leases import WorkerState
+from batchmill.store.read import notices, results
+from batchmill.store.read.fleet import Fleet, LiveWorker, survey
 
+_Row = Row[*tuple[Any, ...]]
 _published = batches.c.staged_until.is_(None)
-_alive = workers.c.lease_expires_at > now()
+_JOB_COLUMNS = (
+    *("id", "batch_id", "custom_id", "model", "model_fingerprint", "status", "worker"),
+    *("attempts", "created_at", "started_at", "finished_at"),
+)
+_WORKER_COLUMNS = (
+    *("id", "model", "host", "device", "state"),
+    *("tokens_per_second", "kv_used", "kv_size", "last_seen_at"),
+)
 
 
 @dataclass(frozen=True, slots=True)
@@ -37,16 +41,45 @@ class WorkerStatus:
     kv_used: int
     kv_size: int
     last_seen_at: datetime
+    generating: int
+    model_fingerprint: str | None
+    state: WorkerState
 
 
 @dataclass(frozen=True, slots=True)
 class Overview:
     batches: list[BatchStatus]
-    """The newest batches, and every one that has jobs waiting."""
+    """The newest batches, and every one that is not done."""
     workers: list[WorkerStatus]
     queued: dict[str, int]
     """The waiting jobs of each model, those enqueued alone included."""
     served_models: list[str]
+    loading_workers: list[WorkerStatus]
+    waiting: list[Notice]
+    """Why jobs that were enqueued alone do not advance."""
+    warnings: list[Notice]
+
+
+@dataclass(frozen=True, slots=True)
+class JobStatus:
+    id: str
+    batch_id: str | None
+    custom_id: str | None
+    model: str
+    model_fingerprint: str | None
+    status: Status
+    generating: bool
+    worker: str | None
+    attempts: int
+    completion_tokens: int
+    """Until it ends, those that are checkpointed."""
+    finish_reasons: list[FinishReason]
+    error: Failure | None
+    created_at: datetime
+    started_at: datetime | None
+    finished_at: datetime | None
+    waiting: list[Notice]
+    origin: Origin
 
 
 def find_batch(database: Database, id_or_name: str) -> str:
@@ -63,94 +96,116 @@ def of_batch(database: Database, batch_id: str) -> BatchStatus:
         batch = connection.execute(select(batches).filter_by(id=batch_id).where(_published)).first()
         if batch is None:
             raise NotFoundError(f"there is no batch {batch_id!r} in {database.location}")
-        return _statuses(connection, [batch])[0]
+        return _statuses(
+            connection, [batch], survey(connection, partitions.c.batch_id == batch_id)
+        )[0]
 
 
-def tokens_per_second(database: Database) -> Counter[str]:
-    """For each batch, its share of its workers' recent speeds, going by the jobs that they hold."""
+def of_job(database: Database, job_id: str) -> JobStatus:
     query = (
-        select(workers.c.id, workers.c.tokens_per_second, partitions.c.batch_id, func.count())
-        .select_from(workers.join(jobs, jobs.c.worker == workers.c.id).join(partitions))
-        .where(_alive, has_status("running"))
-        .group_by(workers.c.id, workers.c.tokens_per_second, partitions.c.batch_id)
+        select(jobs, *partitions.c["batch_id", "model"], inputs.c.custom_id, batches.c.origin)
+        .select_from(jobs.join(inputs).join(partitions).outerjoin(batches))
+        .where(jobs.c.id == job_id, _published)
     )
+    ended = select(*choices.c["completion_tokens", "finish_reason"]).filter_by(job_id=job_id)
+    saved = select(func.sum(func.length(checkpoints.c.token_ids))).filter_by(job_id=job_id)
     with database.read() as connection:
-        rows = connection.execute(query).all()
-    held: Counter[str] = Counter()
-    for worker, _, _, count in rows:
-        held[worker] += count
-    speeds: Counter[str] = Counter()
-    for worker, speed, batch_id, count in rows:
-        speeds[batch_id] += speed * count / held[worker]
-    return speeds
+        if (job := connection.execute(query).first()) is None:
+            raise results.no_such_job(database, job_id)
+        replies = connection.execute(ended.order_by(choices.c.choice_index)).all()
+        tokens = sum(count for count, _ in replies) + (connection.scalar(saved) or 0) // 4
+        fleet = survey(connection, partitions.c.id == job.partition_id)
+    is_awake = any(held.worker == job.worker for held in fleet.generating())
+    return JobStatus(
+        **{name: getattr(job, name) for name in _JOB_COLUMNS},
+        generating=job.status == "running" and job.generating and is_awake,
+        completion_tokens=tokens,
+        finish_reasons=[reason for _, reason in replies if reason],
+        error=job.error_code and Failure(code=job.error_code, message=job.error),
+        waiting=[] if job.finished_at else _why_waiting([job.partition_id], fleet),
+        origin=Origin.model_validate_json(job.origin or "{}"),
+    )
+
+
+def tokens_per_second(database: Database) -> defaultdict[str | None, float]:
+    with database.read() as connection:
+        return survey(connection, false()).tokens_per_second()
 
 
 def overview(database: Database, newest: int = 20) -> Overview:
     recent = select(batches.c.id).where(_published).order_by(batches.c.id.desc()).limit(newest)
-    waiting = select(partitions.c.batch_id).where(partition_has_queued)
-    shown = batches.c.id.in_(recent) | batches.c.id.in_(waiting)
-    running = select(func.count()).where(jobs.c.worker == workers.c.id, has_status("running"))
-    worker_query = select(
-        *workers.c["id", "model", "host", "device"],
-        running.label("running"),
-        *workers.c["tokens_per_second", "kv_used", "kv_size", "last_seen_at"],
-    )
-    queued = select(partitions.c.model, func.sum(partitions.c.queued)).where(partition_has_queued)
     with database.read() as connection:
-        batch_rows = connection.execute(select(batches).where(shown).order_by(batches.c.id)).all()
-        worker_rows = connection.execute(worker_query.where(_alive).order_by(workers.c.id)).all()
-        queued_rows = connection.execute(queued.group_by(partitions.c.model)).all()
-        return Overview(
-            batches=_statuses(connection, batch_rows),
-            workers=[WorkerStatus(**row._asdict()) for row in worker_rows],
-            queued={model: int(count) for model, count in queued_rows},
-            served_models=_served(connection).get(None, []),
-        )
+        fleet = survey(connection)
+        unfinished = sorted(fleet.partitions.values())
+        shown = {*connection.scalars(recent), *(p.batch_id for p in unfinished if p.batch_id)}
+        query = select(batches).where(in_array(batches.c.id, shown), _published)
+        rows = connection.execute(query.order_by(batches.c.id)).all()
+        statuses = _statuses(connection, rows, fleet)
+    queued: Counter[str] = Counter()
+    for partition in unfinished:
+        queued[partition.model] += partition.queued
+    workers = [_worker_status(worker, fleet) for worker in fleet.workers]
+    return Overview(
+        batches=statuses,
+        workers=[worker for worker in workers if worker.state != "loading"],
+        queued=dict(+queued),
+        served_models=fleet.served(),
+        loading_workers=[worker for worker in workers if worker.state == "loading"],
+        waiting=_why_waiting([p.id for p in unfinished if p.batch_id is None], fleet),
+        warnings=list(notices.split_aliases(fleet)),
+    )
 
 
-def _served(connection: Connection) -> dict[str | None, list[str]]:
-    """The models of live workers: under `None`, or under the one batch they are limited to."""
-    query = select(workers.c.batch_id, workers.c.model).where(_alive).distinct()
-    served: dict[str | None, list[str]] = {}
-    for batch_id, model in connection.execute(query.order_by(workers.c.model)):
-        served.setdefault(batch_id, []).append(model)
-    return served
+def _worker_status(worker: LiveWorker, fleet: Fleet) -> WorkerStatus:
+    its = [held for held in fleet.held if held.worker == worker.id]
+    return WorkerStatus(
+        **{name: getattr(worker, name) for name in _WORKER_COLUMNS},
+        model_fingerprint=worker.model_fingerprint or None,
+        running=sum(held.jobs for held in its),
+        generating=sum(held.generating for held in its),
+    )
 
 
-def _statuses(connection: Connection, rows: Sequence[Row[*tuple[Any, ...]]]) -> list[BatchStatus]:
-    served = _served(connection)
-    partitions_of: dict[str, list[Row[*tuple[Any, ...]]]] = {row.id: [] for row in rows}
-    for partition in connection.execute(
-        select(partitions).where(partitions.c.batch_id.in_(partitions_of))
-    ):
+def _why_waiting(partition_ids: Iterable[int], fleet: Fleet) -> list[Notice]:
+    own = filter(None, map(fleet.partitions.get, partition_ids))
+    found = (notices.why_waiting(partition, fleet) for partition in own)
+    return list(dict.fromkeys(notice for reasons in found for notice in reasons))
+
+
+def _statuses(connection: Connection, rows: Sequence[_Row], fleet: Fleet) -> list[BatchStatus]:
+    partitions_of: dict[str, list[_Row]] = {row.id: [] for row in rows}
+    query = select(partitions).where(in_array(partitions.c.batch_id, partitions_of))
+    for partition in connection.execute(query.order_by(partitions.c.model)):
         partitions_of[partition.batch_id].append(partition)
-    return [_status(row, partitions_of[row.id], served) for row in rows]
+    return [_status(row, partitions_of[row.id], fleet) for row in rows]
 
 
-def _status(
-    batch: Row[*tuple[Any, ...]],
-    its_partitions: list[Row[*tuple[Any, ...]]],
-    served: dict[str | None, list[str]],
-) -> BatchStatus:
+def _status(batch: _Row, its: list[_Row], fleet: Fleet) -> BatchStatus:
     def total(column: str) -> int:
-        return sum(getattr(partition, column) for partition in its_partitions)
+        return sum(getattr(partition, column) for partition in its)
 
     counts = {status: total(status) for status in get_args(Status)}
-    models = served.get(
-        batch.id if any(partition.private for partition in its_partitions) else None, []
-    )
-    open_models = {
-        partition.model for partition in its_partitions if partition.queued or partition.running
-    }
+    served = fleet.served(batch.id if total("private") else None)
+    unfinished = {p.id: p.model for p in its if p.queued or p.running}
+    generating = sum(held.generating for held in fleet.generating() if held.batch_id == batch.id)
+    warnings = [n for p in its for n in notices.taken_over(p.model, p.fingerprints.split())]
+    warnings += [] if total("private") else notices.split_aliases(fleet, unfinished.values())
     return BatchStatus(
         id=batch.id,
         name=batch.name,
         created_at=batch.created_at,
-        models=sorted(partition.model for partition in its_partitions),
+        models=sorted(partition.model for partition in its),
         total=sum(counts.values()),
         **counts,
         usage=Usage(**{name: total(name) for name in Usage.model_fields}),
         finish_reasons={reason: total(f"finish_{reason}") for reason in get_args(FinishReason)},
-        unserved_models=sorted(open_models.difference(models)),
-        served_models=models,
+        unserved_models=sorted(set(unfinished.values()).difference(served)),
+        served_models=served,
+        # On PostgreSQL, jobs may end between the two queries.
+        generating=min(generating, counts["running"]),
+        waiting=_why_waiting(unfinished, fleet),
+        warnings=warnings,
+        model_fingerprints=list(dict.fromkeys(f for p in its for f in p.fingerprints.split())),
+        strict_model=bool(total("strict_model")),
+        origin=Origin.model_validate_json(batch.origin or "{}"),
     )

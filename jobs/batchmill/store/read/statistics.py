@@ -46,3 +46,14 @@ def of_batch(database: Database, batch_id: str) -> Statistics:
                 found.stop_causes[cause] += count
                 found.longest[cause] = max(length, found.longest.get(cause, 0))
     return found
+
+
+def by_fingerprint(database: Database, batch_id: str) -> dict[str, int]:
+    """How many of the batch's jobs each one has finished."""
+    query = (
+        select(jobs.c.model_fingerprint, func.count())
+        .where(ids.covered_by(jobs.c.id, batch_id), has_status("succeeded"))
+        .group_by(jobs.c.model_fingerprint)
+    )
+    with database.read() as connection:
+        return dict(connection.execute(query).all())

@@ -20,7 +20,7 @@ from batchmill.request import (
     structure_of,
     top_logprobs_of,
 )
-from batchmill.result import Endpoint
+from batchmill.result import Endpoint, Origin
 from batchmill.store.db.replies import shown
 from batchmill.store.db.sort_key import sort_key
 
@@ -113,6 +113,7 @@ class Spool:
         """The number of valid requests for each model."""
         self.invalid = 0
         self.layout = Layout(columns={})
+        self.origin = Origin()
         self.reply_classes: ReplyClasses = {}
         self._last_schema: str | None = None
         self._digest = hashlib.sha256()

@@ -5,6 +5,7 @@ from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import suppress
 from dataclasses import dataclass
 from datetime import datetime, timedelta
+from importlib.metadata import version
 from operator import attrgetter
 from typing import Any
 
@@ -49,10 +50,14 @@ class Terms:
     """A moment, or a time from the submit by the database's clock."""
     private: bool = False
     """Only a worker that is limited to this batch may take them."""
+    strict_model: bool = False
+    """Only the fingerprint that first works on them may take them."""
 
     def __post_init__(self) -> None:
         if type(self.priority) is not int or abs(self.priority) > MAX_PRIORITY:
             raise InputError(f"priority: must be a whole number within ±{MAX_PRIORITY:,}")
+        if type(self.strict_model) is not bool:
+            raise InputError("strict_model: must be True or False")
         if isinstance(self.deadline, timedelta):
             if not timedelta(0) < self.deadline <= _MAX_DEADLINE:
                 raise InputError("deadline: must be a positive time, of at most 100 years")
@@ -78,21 +83,21 @@ def add_job(
 ) -> str:
     # With no sort key, jobs enqueued alone run in the order in which they came.
     row = JobRow.of(request)._replace(sort_key=b"")
-    once = IdempotencyKey.of(idempotency_key, "job", row.content, terms.priority)
-    if once and (first := once.find(database)):
+    idempotency = IdempotencyKey.of(idempotency_key, "job", row.content, terms.priority)
+    if idempotency and (first := idempotency.find(database)):
         return first
     job_id = ids.new_job_id()
     try:
         with database.write() as connection:
-            partition_ids = {row.model: _shared_partition(connection, row.model, terms.priority)}
+            partition_ids = {row.model: shared_partition(connection, row.model, terms.priority)}
             _insert_jobs(connection, [(job_id, None, row)], partition_ids, terms.due(connection))
-            if once:
-                once.write(connection, job_id=job_id)
+            if idempotency:
+                idempotency.write(connection, job_id=job_id)
             tally = Tally()
             tally.add(partition_ids[row.model], queued=1)
             tally.write(connection)
     except exc.IntegrityError:
-        if once and (rival := once.find(database)):
+        if idempotency and (rival := idempotency.find(database)):
             return rival
         raise
     return job_id
@@ -108,17 +113,19 @@ def add_batch(
     idempotency_key: str | None = None,
 ) -> str:
     """Store the batch whole or not at all. Under either key, a repeat returns the first's id."""
-    once = IdempotencyKey.of(idempotency_key, "batch", spool.digest(), name, terms.priority)
+    # The digests of keys that are already stored have no part for `strict_model`.
+    content = ["batch", spool.digest(), name, terms.priority] + ["strict"] * terms.strict_model
+    idempotency = IdempotencyKey.of(idempotency_key, *content)
 
     def earlier() -> str | None:
         # The name is looked at first, since a twin may commit between the two.
         try:
             found = find_existing(database, name, key)
         except InputError:
-            if once and (twin := once.find(database)):
+            if idempotency and (twin := idempotency.find(database)):
                 return twin
             raise
-        return found or (once.find(database) if once else None)
+        return found or (idempotency.find(database) if idempotency else None)
 
     if existing := earlier():
         return existing
@@ -128,8 +135,8 @@ def add_batch(
         partition_ids, invalid = _stage(database, batch_id, spool, terms), spool.invalid_rows()
         with database.write() as connection:
             _update_staged(connection, batch_id, staged_until=None, name=name, key=key)
-            if once:
-                once.write(connection, batch_id=batch_id)
+            if idempotency:
+                idempotency.write(connection, batch_id=batch_id)
             tally = Tally()
             for model, partition_id in partition_ids.items():
                 tally.add(partition_id, queued=spool.counts[model])
@@ -160,7 +167,7 @@ def find_existing(database: Database, name: str | None, key: str | None) -> str 
     return None
 
 
-def _shared_partition(connection: Connection, model: str, priority: int) -> int:
+def shared_partition(connection: Connection, model: str, priority: int) -> int:
     query = select(partitions.c.id).filter_by(batch_id=None, model=model, priority=priority)
     if (partition_id := connection.scalar(query)) is None:
         values = {"model": model, "priority": priority}
@@ -173,9 +180,14 @@ def _stage(database: Database, batch_id: str, spool: Spool, terms: Terms) -> dic
     """Write the jobs. Their partitions still count none as queued, so no worker looks at them."""
     with database.write() as connection:
         add_batch = insert(batches).values(created_at=now(), staged_until=now(STAGING_SECONDS))
-        connection.execute(add_batch, {"id": batch_id, "layout": spool.layout.model_dump_json()})
+        origin = spool.origin.model_copy(update={"version": version("batchmill")})
+        described = {"layout": spool.layout.model_dump_json(), "origin": origin.model_dump_json()}
+        connection.execute(add_batch, {"id": batch_id, **described})
         add_partition = insert(partitions).values(
-            batch_id=batch_id, priority=terms.priority, private=terms.private
+            batch_id=batch_id,
+            priority=terms.priority,
+            private=terms.private,
+            strict_model=terms.strict_model,
         )
         due = terms.due(connection)
         partition_ids = {

@@ -1,0 +1,129 @@
+"""Say why jobs do not advance, and warn of mixed models. These functions run no SQL."""
+
+from collections.abc import Collection, Iterable, Iterator
+
+from batchmill.result import Notice
+from batchmill.store.read.fleet import SILENT_SECONDS, Fleet, LiveWorker, OpenPartition
+
+_MOST_NAMED = 3
+
+
+def why_waiting(partition: OpenPartition, fleet: Fleet) -> list[Notice]:
+    """Nothing if its jobs generate, or are about to."""
+    if any(held.partition_id == partition.id for held in fleet.generating()):
+        return []
+    scope = partition.batch_id if partition.private else None
+    serving = [w for w in fleet.workers if (w.model, w.batch_id) == (partition.model, scope)]
+    if not serving:
+        return [_no_worker(partition, fleet)]
+    loaded = [worker for worker in serving if worker.state != "loading"]
+    admitted = _admitted(partition, loaded)
+    if not partition.queued:
+        holders = {held.worker for held in fleet.held if held.partition_id == partition.id}
+        admitted = [worker for worker in admitted if worker.id in holders]
+    if able := [w for w in admitted if w.state == "ready" and not w.is_silent]:
+        reasons = list(_behind_others(partition, able, fleet))
+        if not reasons:
+            return []
+    else:
+        loading = [worker for worker in serving if worker.state == "loading"]
+        reasons = list(_unable(partition.model, admitted + loading))
+    if partition.queued and len(admitted) < len(loaded):
+        reasons.append(_held_for_fingerprint(partition, loaded))
+    return reasons
+
+
+def taken_over(model: str, fingerprints: list[str]) -> Iterator[Notice]:
+    """`fingerprints` are those that have worked on one batch's jobs for `model`, the last last."""
+    if len(fingerprints) > 1:
+        yield Notice(
+            code="mixed_fingerprints",
+            message=f"{fingerprints[-1]} took over {model} from {', '.join(fingerprints[:-1])}, so "
+            "the results may come from different weights or chat templates; "
+            "their model_fingerprint says which",
+        )
+
+
+def split_aliases(fleet: Fleet, models: Collection[str] | None = None) -> Iterator[Notice]:
+    """Of these models, or of all."""
+    shared = [w for w in fleet.workers if w.batch_id is None and w.state != "loading"]
+    for model in fleet.served():
+        fingerprints = _fingerprints(worker for worker in shared if worker.model == model)
+        if len(fingerprints) > 1 and (models is None or model in models):
+            yield Notice(
+                code="alias_conflict",
+                message=f"workers serve {model} with different weights or chat templates "
+                f"({', '.join(fingerprints)}); each batch keeps to the fingerprint that started it",
+            )
+
+
+def _no_worker(partition: OpenPartition, fleet: Fleet) -> Notice:
+    if partition.private:
+        message = "no `batchmill run` is working on it; give the same command again to go on"
+    else:
+        served = ", ".join(fleet.served()) or "none"
+        message = f"no worker serves {partition.model}; the models served are: {served}"
+        if partition.batch_id and fleet.served():
+            command = f"batchmill retry {partition.batch_id} --model MODEL"
+            message += f"; if the name is mistyped, use: {command}"
+    return Notice(code="no_worker", message=message)
+
+
+def _admitted(partition: OpenPartition, loaded: list[LiveWorker]) -> list[LiveWorker]:
+    """The workers whose fingerprint may work on it, as `queue.binding` decides."""
+    bound = [w for w in loaded if w.model_fingerprint == partition.model_fingerprint]
+    return bound if bound or (partition.strict_model and partition.model_fingerprint) else loaded
+
+
+def _unable(model: str, workers: list[LiveWorker]) -> Iterator[Notice]:
+    if loading := [w.id for w in workers if w.state != "ready" and not w.is_silent]:
+        message = f"{model} is still loading on {_some(loading)}"
+        yield Notice(code="worker_loading", message=message)
+    if silent := [worker.id for worker in workers if worker.is_silent]:
+        yield Notice(
+            code="worker_silent",
+            message=f"{_some(silent)} sent no heartbeat for over {SILENT_SECONDS} s; "
+            "other workers can take over once the lease runs out",
+        )
+
+
+def _behind_others(
+    partition: OpenPartition, able: list[LiveWorker], fleet: Fleet
+) -> Iterator[Notice]:
+    worker_ids = {worker.id for worker in able}
+    theirs = [held for held in fleet.held if held.worker in worker_ids]
+    is_full = sum(held.generating for held in theirs) >= sum(worker.parallel for worker in able)
+    running = {held.partition_id for held in theirs} & fleet.partitions.keys() - {partition.id}
+    others = sorted((fleet.partitions[n] for n in running), key=lambda p: (-p.priority, p.id))
+    if ahead := [r for r in others if r.priority > partition.priority and (r.queued or is_full)]:
+        names = [f"{_name(rival)} at priority {rival.priority}" for rival in ahead]
+        message = f"behind {_some(names)}; its own priority is {partition.priority}"
+        yield Notice(code="higher_priority", message=message)
+    elif is_full:
+        message = f"every slot for {partition.model} is taken by {_some(list(map(_name, others)))}"
+        yield Notice(code="workers_busy", message=message)
+
+
+def _held_for_fingerprint(partition: OpenPartition, loaded: list[LiveWorker]) -> Notice:
+    bound = partition.model_fingerprint
+    others = ", ".join(other for other in _fingerprints(loaded) if other != bound)
+    why = "the batch is strict" if partition.strict_model else f"a worker has {bound}"
+    return Notice(
+        code="other_fingerprint",
+        message=f"held for {bound}, which started it; "
+        f"workers that serve {partition.model} as {others} keep off because {why}",
+    )
+
+
+def _fingerprints(workers: Iterable[LiveWorker]) -> list[str]:
+    return sorted({worker.model_fingerprint for worker in workers})
+
+
+def _name(partition: OpenPartition) -> str:
+    name = f" ({partition.batch_name})" if partition.batch_name else ""
+    return f"{partition.batch_id}{name}" if partition.batch_id else "jobs enqueued alone"
+
+
+def _some(names: list[str]) -> str:
+    more = len(names) - _MOST_NAMED
+    return ", ".join(names[:_MOST_NAMED]) + f" and {more:,} more" * (more > 0)

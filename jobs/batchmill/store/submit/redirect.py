@@ -1,0 +1,104 @@
+"""Give jobs to another model, as when its name was mistyped."""
+
+from typing import Any
+
+from sqlalchemy import Connection, Row, delete, false, insert, select, update
+
+from batchmill.errors import InputError
+from batchmill.names import check_name
+from batchmill.store.db.database import Database
+from batchmill.store.db.in_array import in_array
+from batchmill.store.db.tables import INVALID_INPUT, batches, jobs, partitions
+from batchmill.store.queue import controls
+from batchmill.store.queue.changes import Change, Locked
+from batchmill.store.read import fleet
+from batchmill.store.submit.submissions import shared_partition
+
+_Partition = Row[*tuple[Any, ...]]
+
+
+def retry_with_model(
+    database: Database, batch_or_job: str, model: str, from_model: str | None = None
+) -> int:
+    """Queue for `model` another model's jobs that are queued or did not succeed.
+
+    Returns how many.
+    """
+    if (source := _source(database, batch_or_job, model, from_model)) is None:
+        return controls.retry(database, batch_or_job)
+    with database.write() as connection:
+        target = _target(connection, source, model)
+    queued = 0
+
+    def move(change: Change, group: list[Locked]) -> None:
+        nonlocal queued
+        # A row that gave no request stays failed, but is counted under the batch's model.
+        valid = [job for job in group if job.error_code != INVALID_INPUT]
+        controls.reopen(change, [job for job in valid if job.status != "queued"])
+        for partition_id, sign in ((source.id, -1), (target, 1)):
+            failed = len(group) - len(valid)
+            change.tally.add(partition_id, queued=sign * len(valid), failed=sign * failed)
+        moved = in_array(jobs.c.id, [job.id for job in group])
+        change.connection.execute(update(jobs).where(moved).values(partition_id=target))
+        queued += len(valid)
+
+    # `+ 0` keeps the planner to the range of ids.
+    which = (jobs.c.partition_id + 0 == source.id) & jobs.c.status.not_in(["running", "succeeded"])
+    for _ in controls.each_group(database, batch_or_job, which, move, controls.REOPEN_GROUP):
+        pass
+    if source.batch_id:
+        has_jobs = select(jobs.c.id).where(jobs.c.partition_id == partitions.c.id).exists()
+        with database.write() as connection:
+            emptied = partitions.c.id.in_([source.id, target]) & ~has_jobs
+            connection.execute(delete(partitions).where(emptied))
+    return queued
+
+
+def _source(
+    database: Database, batch_or_job: str, model: str, from_model: str | None
+) -> _Partition | None:
+    """The partition whose jobs are meant. `None` if all are for `model` already."""
+    check_name("the model's name", model)
+    with database.read() as connection:
+        found = connection.execute(select(partitions).where(controls.holding(batch_or_job))).all()
+        served = fleet.survey(connection, false()).served()
+    if any(partition.private for partition in found):
+        raise InputError(f"{batch_or_job} was made by `batchmill run`, and keeps to its model")
+    others = [partition for partition in found if partition.model != model]
+    if from_model is not None:
+        meant = [partition for partition in others if partition.model == from_model]
+    elif len(found) > 1:
+        # In a batch that compares models, the wrong guess could not be taken back.
+        meant = [p for p in others if p.model not in served and _is_unfinished(p)]
+    else:
+        return others[0] if others else None
+    if len(meant) != 1:
+        names = ", ".join(sorted(partition.model for partition in found))
+        raise InputError(f"{batch_or_job} has jobs for {names}; say whose with --from-model")
+    bound = {p.model_fingerprint for p in found if p is meant[0] or p.model == model}
+    if meant[0].strict_model and len(bound - {None}) > 1:
+        raise InputError(f"{batch_or_job} is strict, and {model} is bound to other weights in it")
+    return meant[0]
+
+
+def _is_unfinished(partition: _Partition) -> bool:
+    return bool(partition.queued + partition.failed + partition.cancelled + partition.expired)
+
+
+def _target(connection: Connection, source: _Partition, model: str) -> int:
+    if source.batch_id is None:
+        return shared_partition(connection, model, source.priority)
+    # The lock keeps two redirects from making one partition each.
+    batch = select(batches.c.id).filter_by(id=source.batch_id)
+    connection.execute(batch.with_for_update(key_share=True))
+    key = {"batch_id": source.batch_id, "model": model}
+    target = connection.scalar(select(partitions.c.id).filter_by(**key))
+    if target is None:
+        alike = {"priority": source.priority, "strict_model": source.strict_model}
+        add = insert(partitions).values(**key, **alike).returning(partitions.c.id)
+        target = connection.execute(add).scalar_one()
+    if source.strict_model:
+        unbound = update(partitions).filter_by(id=target, model_fingerprint=None)
+        binding = {name: getattr(source, name) for name in ("model_fingerprint", "fingerprints")}
+        connection.execute(unbound.values(binding))
+    return int(target)

@@ -1,0 +1,139 @@
+"""The supervisor, over scripted children and a clock on which each look takes 0.1 s."""
+
+from itertools import count
+from pathlib import Path
+from types import SimpleNamespace
+
+import pytest
+
+from batchmill import ModelError
+from batchmill_worker.protocol import Options, Refused, Report, Setup, Withdrawal
+from batchmill_worker.supervision import watchdog
+from batchmill_worker.supervision.child import ExecutorDiedError
+from batchmill_worker.supervision.quarantine import RETRY_BUDGET
+from batchmill_worker.supervision.supervisor import Supervisor
+from tests.support.loops import READY, ScriptedChild, assignments
+from tests.support.stores import checkpoint
+
+DEATH = ExecutorDiedError("the executor died")
+A, B = assignments("a", "b")
+
+
+@pytest.fixture(autouse=True)
+def _clock(monkeypatch):
+    monkeypatch.setattr(watchdog, "monotonic", count(step=0.1).__next__)
+
+
+def supervise(*scripts, check_load=lambda: None):
+    """A script for each executor in turn. `children` are those that have been started."""
+    children = []
+
+    def start(setup):
+        children.append(ScriptedChild(setup, scripts[len(children)]))
+        return children[-1]
+
+    guard = SimpleNamespace(check_load=check_load, check_in_use=lambda: None)
+    supervisor = Supervisor(Setup(Path("m.gguf"), Options()), 2, guard, start)
+    supervisor.children = children
+    return supervisor
+
+
+def receive(supervisor, times):
+    return [supervisor.receive() for _ in range(times)]
+
+
+@pytest.mark.parametrize("answer", [Refused("too large"), DEATH])
+def test_a_first_load_is_not_tried_again(answer):
+    with pytest.raises(
+        ModelError, match=r"m\.gguf: (too large|while loading it, the executor died)"
+    ):
+        supervise([answer])
+
+
+def test_after_a_crash_a_job_goes_on_from_its_checkpoint_with_the_same_sizes():
+    saved = checkpoint(A, 0, "x")
+    supervisor = supervise([READY, Report(checkpoints=[saved]), DEATH], [READY])
+    supervisor.submit([A])
+    receive(supervisor, 3)
+    second = supervisor.children[1]
+    assert second.received == [[A.after([saved])]]
+    assert (second.setup.options.context, supervisor.restarts) == (64, 1)
+
+
+def test_a_job_fails_after_its_budget_but_only_once_the_device_has_shown_that_it_works():
+    crashes = [[READY, DEATH]] * RETRY_BUDGET
+    supervisor = supervise(*crashes, [READY])
+    supervisor.submit([A])
+    (outcome,) = receive(supervisor, 2 * RETRY_BUDGET)[-1].outcomes
+    assert (outcome.key, outcome.error.code) == (A.key, "executor_crashed")
+
+    broken = supervise(*crashes, *[[DEATH]] * 3)
+    broken.submit([A])
+    assert not any(report.outcomes for report in receive(broken, 2 * RETRY_BUDGET + 1))
+    with pytest.raises(ModelError, match="while loading it"):
+        broken.receive()
+
+
+def test_silence_is_a_hang_only_while_the_executor_has_jobs():
+    supervisor = supervise([READY, *[None] * 99, Report()], [READY])
+    supervisor.receive()
+    assert supervisor.restarts == 0
+    supervisor.submit([A])
+    supervisor.receive()
+    assert (supervisor.restarts, supervisor.children[0].killed) == (1, True)
+
+
+def test_a_machine_that_was_suspended_has_not_hung(monkeypatch):
+    monkeypatch.setattr(watchdog, "monotonic", iter([0, 0, 3600]).__next__)
+    dog = watchdog.Watchdog(2)
+    assert (dog.has_hung("task"), dog.has_hung("task")) == (False, False)
+
+
+def test_a_hang_in_preparing_one_job_is_noticed_though_reports_keep_coming():
+    many = [Report(preparing=(str(n), 1)) for n in range(30)]
+    supervisor = supervise([READY, *many, *[Report(preparing=B.key)] * 30], [READY])
+    supervisor.submit([A, B])
+    receive(supervisor, 30)
+    assert supervisor.restarts == 0
+    while not supervisor.restarts:
+        assert supervisor.children[0].script
+        supervisor.receive()
+    assert supervisor.suspects() == {B.key}
+
+
+def test_a_withdrawal_waits_for_no_reload_and_names_the_suspects():
+    supervisor = supervise([READY, DEATH], [])
+    supervisor.submit([A])
+    supervisor.receive()
+    supervisor.submit([B])
+    supervisor.withdraw([A.key, B.key])
+    report = supervisor.receive()
+    assert (sorted(report.withdrawn), report.crashed) == ([A.key, B.key], [A.key])
+    assert (supervisor.is_loading, supervisor.children[1].received) == (True, [])
+
+
+def test_a_withdrawal_that_the_executor_took_with_it_is_still_reported():
+    supervisor = supervise([READY, DEATH], [READY])
+    supervisor.submit([A])
+    supervisor.withdraw([A.key, B.key])
+    assert supervisor.children[0].received == [[A], Withdrawal([A.key])]
+    assert supervisor.receive().withdrawn == [A.key]
+
+
+def test_an_executor_that_has_loaded_other_weights_gets_no_job():
+    def check_load():
+        if next(loads):
+            raise ModelError("changed")
+
+    loads = count()
+    supervisor = supervise([READY, DEATH], [READY], check_load=check_load)
+    supervisor.submit([A])
+    with pytest.raises(ModelError, match="changed"):
+        receive(supervisor, 2)
+    assert supervisor.children[1].received == []
+
+
+def test_once_closed_it_starts_no_other_executor():
+    supervisor = supervise([READY, DEATH])
+    supervisor.close()
+    assert (supervisor.receive(), supervisor.children[0].killed) == (None, True)

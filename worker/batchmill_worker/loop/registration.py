@@ -1,0 +1,56 @@
+"""A worker's entry in SQL before it has a model, by which `status` knows that one is coming."""
+
+import os
+import secrets
+import socket
+import threading
+from collections.abc import Iterator
+from contextlib import closing, contextmanager, suppress
+
+from batchmill.errors import DatabaseError
+from batchmill.settings import Settings
+from batchmill.store.db.database import Database
+from batchmill.store.queue import leases
+from batchmill.store.queue.leases import Worker
+from batchmill_worker.loop import heartbeat, liveness
+
+_GIVE_UP_SECONDS = 1
+
+
+def new_worker(settings: Settings, alias: str) -> Worker:
+    host = socket.gethostname()
+    return Worker(
+        # It also names the worker's PostgreSQL sessions, which allows 63 characters.
+        id=f"{host[:40]}-{os.getpid()}-{secrets.token_hex(3)}",
+        model=alias,
+        model_fingerprint="",
+        host=host,
+        device="",
+        lease_seconds=settings.lease_seconds,
+        process=liveness.this_process(),
+    )
+
+
+@contextmanager
+def loading(settings: Settings, alias: str) -> Iterator[None]:
+    """Show as loading during the block. No fault of the database disturbs the load."""
+    worker, done = new_worker(settings, alias), threading.Event()
+
+    def keep_showing() -> None:
+        if done.wait(heartbeat.interval(worker)):
+            return
+        with closing(Database(settings.database_url, worker.id)) as database:
+            while not done.is_set():
+                with suppress(DatabaseError):
+                    leases.renew(database, worker, state="loading")
+                done.wait(heartbeat.interval(worker))
+            with suppress(DatabaseError):
+                leases.give_up(database, worker)
+
+    thread = threading.Thread(target=keep_showing, daemon=True)
+    thread.start()
+    try:
+        yield
+    finally:
+        done.set()
+        thread.join(_GIVE_UP_SECONDS)
