@@ -8,10 +8,11 @@ from batchmill.client.connections import Link
 from batchmill.client.patience import Patience, Pause
 from batchmill.errors import JobFailedError, JobRestartedError
 from batchmill.exports.flat import FlatTable
+from batchmill.record import Records
 from batchmill.result import BatchStatus, Result
 from batchmill.store.queue import checkpoints, controls, removal
 from batchmill.store.read import progress, results
-from batchmill.store.read.records import Records, result_of
+from batchmill.store.read.records import result_of
 from batchmill.store.submit.spool import ReplyClasses
 
 if TYPE_CHECKING:

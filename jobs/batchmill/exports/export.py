@@ -17,9 +17,9 @@ from batchmill.exports.csv_output import csv_line
 from batchmill.exports.flat import FlatTable
 from batchmill.exports.openai_output import json_line, output_line
 from batchmill.layout import Layout
+from batchmill.record import Records
 from batchmill.store.db.database import Database
 from batchmill.store.read import results
-from batchmill.store.read.records import Records
 
 _STDOUT = Path("-")
 

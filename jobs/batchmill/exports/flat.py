@@ -6,8 +6,7 @@ from typing import Any, NamedTuple
 from pydantic_core import from_json
 
 from batchmill.layout import Layout
-from batchmill.store.db.replies import exact_texts
-from batchmill.store.read.records import Record, Records
+from batchmill.record import Record, Records, exact_texts
 
 _UNKNOWN_COLUMNS = {"custom_id": "string", "prompt": "string", "metadata": "string"}
 _AFTER_PROPERTIES = {

@@ -5,9 +5,7 @@ from typing import Any
 
 from pydantic_core import from_json, to_json
 
-from batchmill.store.db.clock import in_utc
-from batchmill.store.db.replies import exact_texts
-from batchmill.store.read.records import Record, Records
+from batchmill.record import Record, Records, exact_texts, in_utc
 
 # JSON lets these stand unescaped, but terminals obey them and some readers split lines at them.
 _UNSAFE = re.compile("[\x7f-\x9f\u2028\u2029]")

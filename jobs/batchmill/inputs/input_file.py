@@ -1,11 +1,12 @@
 """Read a file of any format into a spool of requests, or say what is wrong with it."""
 
 import logging
+from collections import Counter
 from collections.abc import Generator, Mapping
 from contextlib import closing
 from itertools import count, islice
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, Protocol
 
 from batchmill import file_formats
 from batchmill.errors import InputError, RefusedFileError
@@ -25,11 +26,24 @@ from batchmill.inputs.source import (
 )
 from batchmill.layout import Layout
 from batchmill.request import Request
-from batchmill.store.submit.spool import Spool
 
 logger = logging.getLogger(__name__)
 
 _FAULTS_SHOWN = 5
+
+
+class RequestSink(Protocol):
+    """Where a file's requests go. The store's `Spool` is one."""
+
+    layout: Layout
+    counts: Counter[str]
+    """The number of valid requests for each model."""
+    invalid: int
+
+    def add(self, request: Request, origin: str, cells: Mapping[str, Any] | None) -> None:
+        """Raises `InputError` to refuse the row."""
+
+    def add_invalid(self, custom_id: str, error: str, cells: Mapping[str, Any] | None) -> None: ...
 
 
 class _Entry(NamedTuple):
@@ -73,7 +87,7 @@ class InputFile:
         )
         self._builder = RequestBuilder(self._mapping, model, defaults or {}, raw=raw)
 
-    def read(self, spool: Spool) -> None:
+    def read(self, spool: RequestSink) -> None:
         faults: list[str] = []
         spool.layout.source = None if self._path == STDIN else bytes(self._path.absolute())
         try:
@@ -122,7 +136,7 @@ class InputFile:
             made = row.fault or str(error)
         return _Entry(row, number, own_id, made)
 
-    def _add(self, spool: Spool, entry: _Entry) -> str | None:
+    def _add(self, spool: RequestSink, entry: _Entry) -> str | None:
         """Returns the row's fault, if it has one."""
         row, number, own_id, made = entry
         cells = None if self._builder.is_envelope(row.cells) else row.cells

@@ -8,6 +8,8 @@ from sqlalchemy.ext.compiler import compiles
 from sqlalchemy.sql.compiler import SQLCompiler
 from sqlalchemy.sql.functions import FunctionElement
 
+from batchmill.record import in_utc
+
 
 class Timestamp(TypeDecorator[datetime]):
     """A moment in UTC. SQLite keeps no zone, and PostgreSQL answers in the session's."""
@@ -20,12 +22,6 @@ class Timestamp(TypeDecorator[datetime]):
 
     def process_result_value(self, value: datetime | None, dialect: Dialect) -> datetime | None:
         return value and in_utc(value)
-
-
-def in_utc(stored: datetime | str) -> datetime:
-    if isinstance(stored, str):
-        return datetime.fromisoformat(stored + "Z")
-    return stored.astimezone(UTC) if stored.tzinfo else stored.replace(tzinfo=UTC)
 
 
 class _Now(FunctionElement[datetime]):

@@ -6,6 +6,7 @@ from typing import Any
 from sqlalchemy import Row
 
 from batchmill.attempt import Outcome, Reply, choice_seed
+from batchmill.record import exact_texts as exact_texts
 from batchmill.result import Usage
 
 # `choices` and `checkpoints` both hold these as they are.
@@ -49,14 +50,6 @@ def counts_of(row: Mapping[str, Any]) -> dict[str, int]:
 
 def size_of(row: Mapping[str, Any]) -> int:
     return sum(len(row[name] or "") for name in ("text", "reasoning", "logprobs"))
-
-
-def exact_texts(row: Any) -> tuple[str, str | None]:
-    """A choice's text and reasoning."""
-    return (
-        row.exact_text.decode() if row.exact_text else row.text,
-        row.exact_reasoning.decode() if row.exact_reasoning else row.reasoning,
-    )
 
 
 def reply_of(row: Row[*tuple[Any, ...]], text: str, reasoning: str | None) -> Reply:

@@ -1,75 +1,20 @@
-"""An ended job as plain rows. Exports read these, and the client gets a `Result` made of them."""
+"""Read ended jobs as `Record`s, and make a `Result` of them."""
 
-import json
-from datetime import datetime
 from itertools import groupby
 from operator import itemgetter
-from typing import Any, NamedTuple
+from typing import Any
 
 from pydantic_core import from_json
 from sqlalchemy import ColumnElement, Connection, null, select, type_coerce
 from sqlalchemy.types import NullType
 
-from batchmill.layout import implied_row
+from batchmill.record import Record, Records, exact_texts, in_utc
 from batchmill.result import Result, Usage
-from batchmill.store.db.clock import in_utc
-from batchmill.store.db.replies import exact_texts
 from batchmill.store.db.tables import choices, inputs, jobs, partitions
 
 _TIMES = ("created_at", "started_at", "finished_at")
 _NOT_IN_ROWS = (*_TIMES, "model_fingerprint", "attempts", "restarts", "worker", "batch_id", "seed")
 _USAGE = list(Usage.model_fields)
-_lenient = json.JSONDecoder(parse_constant=lambda _: None)
-
-
-class Record(NamedTuple):
-    """One choice with its job, or a job that has none, as the database gives them."""
-
-    id: str
-    status: str
-    model_fingerprint: str | None
-    attempts: int
-    restarts: int
-    worker: str | None
-    created_at: datetime | str
-    started_at: datetime | str | None
-    finished_at: datetime | str
-    error_code: str | None
-    error: str | None
-    batch_id: str | None
-    model: str
-    custom_id: str | None
-    endpoint: str
-    metadata: str | None
-    schema_key: str | None
-    prompt: str | None
-    cells: str | None
-    choice_index: int | None
-    seed: int
-    finish_reason: str | None
-    stop_cause: str | None
-    prompt_tokens: int
-    cached_tokens: int
-    completion_tokens: int
-    reasoning_tokens: int
-    logprobs: str | None
-    text: str | None
-    exact_text: bytes | None
-    reasoning: str | None
-    exact_reasoning: bytes | None
-
-    def input_row(self) -> dict[str, Any]:
-        metadata = from_json(self.metadata) if self.metadata else {}
-        if self.cells is None:
-            return implied_row(self.custom_id, self.prompt, metadata)
-        try:
-            return {**metadata, **from_json(self.cells, allow_inf_nan=False)}
-        except ValueError:  # NaN or great depth, in a cell that no request took
-            return {**metadata, **_lenient.decode(self.cells)}
-
-
-Records = list[Record]
-"""Those of one job."""
 
 
 def load(

@@ -7,6 +7,7 @@ from sqlalchemy import ColumnElement, Connection, case, select
 
 from batchmill.errors import NotFoundError
 from batchmill.layout import Layout
+from batchmill.record import Records
 from batchmill.result import Result
 from batchmill.store.db import ids
 from batchmill.store.db.clock import now
@@ -14,7 +15,6 @@ from batchmill.store.db.database import Database
 from batchmill.store.db.in_array import in_array
 from batchmill.store.db.tables import batches, completions, jobs, partitions
 from batchmill.store.read import records
-from batchmill.store.read.records import Records
 
 _PAGE_JOBS, _PAGE_SIZE = 1000, 4 * 2**20
 
