@@ -22,6 +22,7 @@ _AFTER_PROPERTIES = {
     "error": "string",
     "job_id": "string",
 }
+_LAST = {"model": "string", "model_fingerprint": "string"}
 
 
 class Column(NamedTuple):
@@ -39,7 +40,9 @@ class FlatTable:
         ours |= {"logprobs": "json"} if layout.has_logprobs else {}
         text, *rest = self._named(ours, "reply_")
         properties = self._named(layout.properties, "parsed_")
-        self.columns = [*map(Column._make, self._inputs.items()), text, *properties, *rest]
+        # Named after the properties, since programs already read a property `model` by that name.
+        last = self._named(_LAST, "reply_")
+        self.columns = [*map(Column._make, self._inputs.items()), text, *properties, *rest, *last]
 
     def rows(self, jobs: Iterable[Records]) -> Iterator[list[Any]]:
         for records in jobs:
@@ -72,6 +75,7 @@ class FlatTable:
             row[1:1] = [_fitted(parsed.get(name), kind) for name, kind in properties.items()]
         if self.layout.has_logprobs:
             row.append(r.logprobs and from_json(r.logprobs))
+        row += (r.model, r.model_fingerprint)
         return row
 
 

@@ -88,13 +88,14 @@ def test_every_flat_format_has_the_input_then_the_answers_and_overwrites_nothing
     reply = '{"Stars": 4, "status": "a", "ok": true}'
     answer(reply, cut_off('{"St'), None)
     first, second, third = rows = batch.to_arrow().to_pylist()
-    assert list(first.items())[:-1] == [
+    assert list(first.items()) == [
         *[("id", "007"), ("text", "good"), ("stars", "5"), ("reply_text", "x")],
         *[("reply_reply_text", reply), ("parsed_Stars", 4), ("parsed_status", "a"), ("ok", True)],
         *[("finish_reason", "stop"), ("prompt_tokens", 10), ("cached_tokens", 4)],
         *[("completion_tokens", 3), ("reasoning_tokens", 0), ("reasoning", None)],
         *[("stop_cause", "end_token"), ("choice_index", 0), ("status", "succeeded")],
-        ("error", None),
+        *[("error", None), ("job_id", next(batch.as_completed()).job_id)],
+        *[("model", "m"), ("model_fingerprint", "fp_1")],
     ]
     assert (second["reply_reply_text"], second["ok"]) == ('{"St', None)
     assert (third["text"], third["status"], third["error"]) == ("odd", "failed", "it broke")
@@ -107,6 +108,35 @@ def test_every_flat_format_has_the_input_then_the_answers_and_overwrites_nothing
     ]
     assert read_csv(export(batch, "out.csv")) == as_text
     assert read_csv(export(batch, "out.tsv"), delimiter="\t") == as_text
+
+
+@pytest.mark.parametrize(
+    ("column", "field", "last"),
+    [
+        ("a", "b", ["model", "model_fingerprint"]),
+        ("Model", "b", ["reply_model", "model_fingerprint"]),
+        ("a", "model", ["reply_model", "model_fingerprint"]),
+        ("model_fingerprint", "model", ["reply_model", "reply_model_fingerprint"]),
+        ("model", "reply_model", ["reply_reply_model", "model_fingerprint"]),
+    ],
+)
+def test_the_models_columns_come_last_and_take_no_name_from_another(
+    submit, answer, column, field, last
+):
+    defaults = {"logprobs": True, **schema_format({field: {"type": "string"}})}
+    batch = submit("in.csv", f"prompt,{column}\np,from the input\n", defaults)
+    answer(json.dumps({field: "from the reply"}))
+    (row,) = batch.to_arrow().to_pylist()
+    assert list(row)[-4:] == ["job_id", "logprobs", *last]
+    assert [row[name] for name in last] == ["m", "fp_1"]
+    assert (row[column], row[field]) == ("from the input", "from the reply")
+
+
+def test_a_job_that_no_worker_took_has_a_model_and_no_fingerprint(client):
+    batch = client.submit(["p"], model="m")
+    batch.cancel()
+    (row,) = batch.to_arrow().to_pylist()
+    assert (row["model"], row["model_fingerprint"]) == ("m", None)
 
 
 def test_a_parquet_files_columns_come_back_with_their_types_and_values(

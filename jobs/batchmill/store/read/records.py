@@ -13,7 +13,7 @@ from batchmill.result import Result, Usage
 from batchmill.store.db.tables import choices, inputs, jobs, partitions
 
 _TIMES = ("created_at", "started_at", "finished_at")
-_NOT_IN_ROWS = (*_TIMES, "model_fingerprint", "attempts", "restarts", "worker", "batch_id", "seed")
+_NOT_IN_ROWS = (*_TIMES, "attempts", "restarts", "worker", "batch_id", "seed")
 _USAGE = list(Usage.model_fields)
 
 
