@@ -16,19 +16,18 @@ import redis
 from celery import Celery
 from kombu.exceptions import KombuError
 from redis.backoff import NoBackoff
+from redis.client import PubSub
 from redis.retry import Retry
 
 from batchmill.errors import BrokerError, InputError
 
 WAKE_UP_TASK = "batchmill.ticket"
-# The topic whose messages list all the jobs that have ended.
-EVERY_JOB = "ended"
 _KEY_PREFIX = "batchmill:"
+# Each message on it lists jobs that have ended, and their batches.
+_ENDED_CHANNEL = _KEY_PREFIX + "ended"
 _TLS_OPTIONS = {"ssl_ca_certs", "ssl_certfile", "ssl_keyfile"}
 _TIMEOUT_SECONDS = 2
-# How often a waiting client asks SQL when Redis has announced nothing.
-POLL_SECONDS = 1.0
-_MIN_WAKE_SECONDS = 0.02
+_SHORTEST_LISTEN_SECONDS, _LONGEST_LISTEN_SECONDS = 0.02, 1.0
 
 
 def queue_name(model: str) -> str:
@@ -41,13 +40,8 @@ class Broker:
     def __init__(self, url: str) -> None:
         self.location = _location(url)
         """Where Redis is, with no password."""
-        self._redis = redis.Redis.from_url(
-            url,
-            socket_timeout=_TIMEOUT_SECONDS,
-            socket_connect_timeout=_TIMEOUT_SECONDS,
-            # One more try replaces a connection that a restart of Redis has left dead.
-            retry=Retry(NoBackoff(), 1),
-        )
+        self._url = url
+        self._redis = _redis_client(url)
         self.app = _celery_app(url)
 
     def check(self) -> None:
@@ -63,21 +57,16 @@ class Broker:
                     WAKE_UP_TASK, queue=queue, ignore_result=True, add_to_parent=False
                 )
 
-    def announce(self, topics: Collection[str]) -> None:
-        """Wake whoever listens for these batch or job ids."""
-        with self._reporting(), self._redis.pipeline(transaction=False) as pipeline:
-            for topic in topics:
-                pipeline.publish(_KEY_PREFIX + topic, b"")
-            pipeline.publish(_KEY_PREFIX + EVERY_JOB, " ".join(topics))
-            pipeline.execute()
+    def announce(self, ids: Collection[str]) -> None:
+        """Wake the clients that wait for these jobs or batches."""
+        with self._reporting():
+            self._redis.publish(_ENDED_CHANNEL, " ".join(ids))
 
     @contextmanager
-    def listen(self, topic: str) -> Iterator["Listener"]:
-        listener = Listener(self._redis, _KEY_PREFIX + topic)
-        try:
-            yield listener
-        finally:
-            listener.close()
+    def listen(self) -> Iterator["Listener"]:
+        # It has its own connection, so that `close` cannot take it from a thread that reads it.
+        with _redis_client(self._url) as client, client.pubsub() as subscription:
+            yield Listener(subscription)
 
     def close(self) -> None:
         self.app.close()
@@ -92,32 +81,36 @@ class Broker:
 
 
 class Listener:
-    """Sleeps between two looks at SQL, and wakes early on an announcement. Works without Redis."""
+    """Hears announcements. Without Redis it hears none, and keeps trying."""
 
-    def __init__(self, client: redis.Redis, channel: str) -> None:
-        self._subscription = client.pubsub()
-        self._channel = channel
+    def __init__(self, subscription: PubSub) -> None:
+        self._subscription = subscription
 
-    def wait(self, at_most: float) -> set[str] | None:
-        """The ids that were announced; `None` on subscribing, when any may have been missed."""
-        seconds = min(at_most, POLL_SECONDS)
+    def wait(self) -> set[str] | None:
+        """The ids announced within a second; `None` on subscribing, when any may be missed."""
         start = time.monotonic()
-        pause = seconds
+        seconds = pause = _LONGEST_LISTEN_SECONDS
         heard: list[dict[str, Any]] = []
         with suppress(redis.RedisError):
             if not self._subscription.subscribed:
-                # The confirmation wakes the caller, who then sees what came before it.
-                self._subscription.subscribe(self._channel)
+                self._subscription.subscribe(_ENDED_CHANNEL)
             while message := self._subscription.get_message(timeout=0 if heard else seconds):
                 heard.append(message)
-            pause = min(seconds, _MIN_WAKE_SECONDS)
+            pause = _SHORTEST_LISTEN_SECONDS
         time.sleep(max(0, start + pause - time.monotonic()))
         if any(message["type"] != "message" for message in heard):
             return None
-        return {topic for message in heard for topic in message["data"].decode().split()}
+        return {ended for message in heard for ended in message["data"].decode().split()}
 
-    def close(self) -> None:
-        self._subscription.close()
+
+def _redis_client(url: str) -> redis.Redis:
+    return redis.Redis.from_url(
+        url,
+        socket_timeout=_TIMEOUT_SECONDS,
+        socket_connect_timeout=_TIMEOUT_SECONDS,
+        # One more try replaces a connection that a restart of Redis has left dead.
+        retry=Retry(NoBackoff(), 1),
+    )
 
 
 def _location(url: str) -> str:

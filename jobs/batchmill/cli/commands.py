@@ -3,8 +3,7 @@
 import gc
 import os
 import sys
-from collections.abc import Iterator
-from contextlib import closing, contextmanager, suppress
+from contextlib import suppress
 from datetime import datetime, timedelta
 from functools import partial
 from importlib.util import find_spec
@@ -20,8 +19,8 @@ from batchmill.names import check_name, default_alias
 from batchmill.terminal import interrupt_once, say, start_logging
 
 if TYPE_CHECKING:
+    from batchmill.client.connections import Connections
     from batchmill.inputs.input_file import InputFile
-    from batchmill.store.db.database import Database
 
 _REFUSED, _INTERRUPTED = 2, 130
 
@@ -99,12 +98,14 @@ def run(
     alias = _alias(model, alias)
     source = _input_file(file, alias, defaults, reading, schema)
     plan = partial(plan_workers, load_settings(**given), model, alias, Options(**executor), gpu)
-    with _database(given) as database:
+    with _without_broker(given) as connections:
         read = Path("/dev/stdin") if str(file) == "-" else file
-        export = Export(output, output_format, keep=[read, Path(model), Path(database.location)])
+        export = Export(
+            output, output_format, keep=[read, Path(model), Path(connections.database.location)]
+        )
         if dry_run:
             sys.exit(0 if preview(source, model, executor.get("chat_template")) else 1)
-        succeeded = run_file(database, source, plan, name, export)
+        succeeded = run_file(connections, source, plan, name, export)
     sys.exit(0 if succeeded else 1)
 
 
@@ -135,7 +136,8 @@ def submit(
 ) -> None:
     """Store a file as a batch for the workers, and print its id."""
     from batchmill.cli.count import preview
-    from batchmill.client.blocking import Client
+    from batchmill.client.connections import Connections
+    from batchmill.client.submitting import submit_spool
     from batchmill.store.submit.spool import Spool
     from batchmill.store.submit.submissions import Terms
 
@@ -145,9 +147,9 @@ def submit(
         # Most often it is only a name, whose vocabulary the workers alone have.
         is_model = model and ("/" in model or Path(model).exists()) and _has_worker_extra()
         sys.exit(0 if preview(source, model if is_model else None, None) else 1)
-    with Client(**given) as client, Spool() as spool:
+    with Connections.checked(**given) as connections, Spool() as spool:
         source.read(spool)
-        click.echo(client._submit_spool(spool, name, terms, idempotency_key).id)
+        click.echo(submit_spool(connections, spool, name, terms, idempotency_key))
 
 
 @cli.command()
@@ -222,9 +224,11 @@ def extend(
     plan = partial(
         plan_workers, load_settings(**given), model, options=Options(**executor), gpu=gpu
     )
-    with _database(given) as database:
-        export = Export(output, output_format, keep=[Path(model), Path(database.location)])
-        succeeded = extend_here(database, target, max_tokens, plan, export)
+    with _without_broker(given) as connections:
+        export = Export(
+            output, output_format, keep=[Path(model), Path(connections.database.location)]
+        )
+        succeeded = extend_here(connections, target, max_tokens, plan, export)
     sys.exit(0 if succeeded else 1)
 
 
@@ -244,18 +248,16 @@ def db() -> None:
 @options.reader_settings
 def upgrade(given: Values) -> None:
     """Create the schema, or bring it up to date."""
-    with _database(given) as database:
-        database.upgrade()
-        say(f"{database.location} is up to date")
+    with _without_broker(given) as connections:
+        connections.database.upgrade()
+        say(f"{connections.database.location} is up to date")
 
 
-@contextmanager
-def _database(given: Values) -> Iterator["Database"]:
+def _without_broker(given: Values) -> "Connections":
+    from batchmill.client.connections import Connections
     from batchmill.settings import load_settings
-    from batchmill.store.db.database import Database
 
-    with closing(Database(load_settings(**given).database_url)) as database:
-        yield database
+    return Connections(load_settings(**given))
 
 
 def _input_file(

@@ -6,7 +6,7 @@ from pathlib import Path
 import click
 
 from batchmill.cli import options
-from batchmill.cli.operations import open_handle, target
+from batchmill.cli.operations import open_target, target
 from batchmill.cli.options import Values
 from batchmill.terminal import counted, say
 
@@ -21,24 +21,25 @@ def status(batch: str | None, as_json: bool, watch: bool, given: Values) -> None
     from batchmill.cli import watching
     from batchmill.cli.status import show_batch, show_overview
     from batchmill.cli.summary import say_summary
-    from batchmill.client.blocking import Client
-    from batchmill.store.queue import controls
-    from batchmill.store.read import progress
+    from batchmill.client import reading
+    from batchmill.client.connections import Connections
+    from batchmill.store.read.progress import find_batch
 
-    with Client(**given) as client:
-        database = client._database
-        if batch is None and watch:
-            watching.watch_all(database, as_json)
-        elif batch is None:
-            controls.expire_overdue(database)
-            show_overview(progress.overview(database), as_json)
-        elif not watch:
-            show_batch(client.batch(batch).status(), as_json)
+    with Connections.checked(**given) as connections:
+        if batch is None:
+            if watch:
+                watching.watch_all(connections, as_json)
+            else:
+                show_overview(reading.overview(connections), as_json)
+            return
+        batch_id = find_batch(connections.database, batch)
+        if not watch:
+            show_batch(reading.batch_status(connections, batch_id), as_json)
         elif as_json:
-            watching.watch_as_json(client.batch(batch))
+            watching.watch_as_json(connections, batch_id)
         else:
-            end = watching.watch_batch(client.batch(batch), sys.stdout)
-            say_summary(database, end, stream=sys.stdout)
+            end = watching.watch_batch(connections, batch_id, sys.stdout)
+            say_summary(connections.database, end, stream=sys.stdout)
 
 
 @click.command()
@@ -52,18 +53,20 @@ def results(
 ) -> None:
     """Export a batch's results so far, in input order."""
     from batchmill.cli import watching
-    from batchmill.client.blocking import Client
+    from batchmill.client import reading
+    from batchmill.client.connections import Connections
     from batchmill.exports.export import Export
+    from batchmill.store.read.progress import find_batch
 
-    with Client(**given) as client:
-        export = Export(output, output_format, keep=[Path(client._database.location)])
-        handle = client.batch(batch)
-        export.spare_input_of(client._database, handle.id)
+    with Connections.checked(**given) as connections:
+        export = Export(output, output_format, keep=[Path(connections.database.location)])
+        batch_id = find_batch(connections.database, batch)
+        reading.check_export(connections, batch_id, export)
         if follow:
-            watching.follow(handle, export)
+            watching.follow(connections, batch_id, export)
             return
-        export.write_batch(client._database, handle.id)
-        if missing := handle.status().total - export.written:
+        reading.export_batch(connections, batch_id, export)
+        if missing := reading.batch_status(connections, batch_id).total - export.written:
             say(f"{counted(missing, 'job')} left out, as not yet ended; --follow waits for them")
 
 
@@ -76,11 +79,11 @@ def wait(target: str, given: Values) -> None:
     from batchmill.cli.watching import watch_batch
     from batchmill.client.handles import Job
 
-    with open_handle(target, given) as handle:
+    with open_target(target, given) as (connections, handle):
         if isinstance(handle, Job):
             job = handle.wait()
             say(f"{job.job_id} {job.status}" + (f": {job.error.message}" if job.error else ""))
             sys.exit(0 if job.status == "succeeded" else 1)
-        end = watch_batch(handle)
-        say_summary(handle._database, end)
+        end = watch_batch(connections, handle.id)
+        say_summary(connections.database, end)
     sys.exit(0 if end.succeeded == end.total else 1)

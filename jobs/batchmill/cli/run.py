@@ -8,10 +8,12 @@ from contextlib import ExitStack
 
 from batchmill.cli.meter import Meter
 from batchmill.cli.summary import say_summary
+from batchmill.client import reading
+from batchmill.client.connections import Connections
+from batchmill.client.submitting import submit_spool
 from batchmill.errors import InputError
 from batchmill.exports.export import Export
 from batchmill.inputs.input_file import InputFile
-from batchmill.store.db.database import Database
 from batchmill.store.queue import controls
 from batchmill.store.read import progress, results
 from batchmill.store.submit import submissions
@@ -28,13 +30,14 @@ _NOTHING_LEFT = "nothing was left to do"
 
 
 def run_file(
-    database: Database,
+    connections: Connections,
     source: InputFile,
     plan: Callable[[], list[WorkerConfig]],
     name: str | None,
     export: Export,
 ) -> bool:
     """True when every job succeeded. `plan` may download a model, so the file is read first."""
+    database = connections.database
     speed = _NOTHING_LEFT
     with ExitStack() as stack:
         spool = stack.enter_context(Spool())
@@ -43,26 +46,25 @@ def run_file(
         configs = plan()
         key = _key(spool, configs[0].fingerprint, name, configs[0].options)
         batch_id = submissions.find_existing(database, name, key)
-        if batch_id is None or not progress.of_batch(database, batch_id).done:
+        if batch_id is None or not results.is_done(database, batch_id):
             # The model is loaded first, so that a bad one leaves no batch behind.
             executors = [stack.enter_context(start_executor(config)) for config in configs]
-            batch_id = submissions.add_batch(
-                database, spool, name=name, terms=Terms(private=True), key=key
-            )
-            speed = _work(database, batch_id, configs, executors)
-    return _conclude(database, batch_id, speed, export)
+            batch_id = submit_spool(connections, spool, name, Terms(private=True), key=key)
+            speed = _work(connections, batch_id, configs, executors)
+    return _conclude(connections, batch_id, speed, export)
 
 
 def extend_here(
-    database: Database,
+    connections: Connections,
     batch: str,
     max_tokens: int | None,
     plan: Callable[[str], list[WorkerConfig]],
     export: Export,
 ) -> bool:
     """True when every job succeeded. `plan` takes the model's alias."""
+    database = connections.database
     batch_id = progress.find_batch(database, batch)
-    export.spare_input_of(database, batch_id)
+    reading.check_export(connections, batch_id, export)
     partition, *_ = controls.partitions_of(database, batch_id)
     if not partition.private:
         raise InputError(f"{batch} was submitted for workers, who extend it too; leave out --model")
@@ -73,9 +75,9 @@ def extend_here(
     with ExitStack() as stack:
         executors = [stack.enter_context(start_executor(config)) for config in configs]
         controls.extend(database, batch_id, max_tokens)
-        if not progress.of_batch(database, batch_id).done:
-            speed = _work(database, batch_id, configs, executors)
-    return _conclude(database, batch_id, speed, export)
+        if not results.is_done(database, batch_id):
+            speed = _work(connections, batch_id, configs, executors)
+    return _conclude(connections, batch_id, speed, export)
 
 
 def _key(spool: Spool, fingerprint: str, name: str | None, options: Options) -> str:
@@ -93,11 +95,14 @@ def _key(spool: Spool, fingerprint: str, name: str | None, options: Options) -> 
 
 
 def _work(
-    database: Database, batch_id: str, configs: list[WorkerConfig], executors: list[Supervisor]
+    connections: Connections,
+    batch_id: str,
+    configs: list[WorkerConfig],
+    executors: list[Supervisor],
 ) -> str:
     """Returns the speed, in words."""
     loops = [WorkerLoop(*pair, batch_id=batch_id) for pair in zip(configs, executors, strict=True)]
-    status = progress.of_batch(database, batch_id)
+    status = reading.batch_status(connections, batch_id)
     left = status.queued + status.running
     say(
         f"{batch_id}: {counted(left, 'job')} to do"
@@ -112,14 +117,14 @@ def _work(
         raise
 
 
-def _conclude(database: Database, batch_id: str, speed: str, export: Export) -> bool:
-    places = f"the `results` view of {database.location}"
+def _conclude(connections: Connections, batch_id: str, speed: str, export: Export) -> bool:
+    places = f"the `results` view of {connections.database.location}"
     # A terminal is no place for a whole batch.
     if export.path or not sys.stdout.isatty():
-        export.write_batch(database, batch_id)
+        reading.export_batch(connections, batch_id, export)
         places = f"{export.path or 'standard output'}, and {places}"
     else:
         places += f"; export them with `batchmill results {batch_id} -o FILE.csv`"
-    status = progress.of_batch(database, batch_id)
-    say_summary(database, status, [("speed", speed), ("results", places)])
+    status = reading.batch_status(connections, batch_id)
+    say_summary(connections.database, status, [("speed", speed), ("results", places)])
     return status.succeeded == status.total

@@ -9,12 +9,11 @@ import click
 
 from batchmill.cli.meter import LINE_SECONDS, Meter, Pace, ended
 from batchmill.cli.status import show_batch, show_overview
-from batchmill.client.handles import Batch
+from batchmill.client import reading, waits
+from batchmill.client.connections import Connections
 from batchmill.errors import DatabaseUnavailableError
 from batchmill.exports.export import Export
 from batchmill.result import BatchStatus
-from batchmill.store.db.database import Database
-from batchmill.store.queue import controls
 from batchmill.store.read import progress, results
 
 _REDRAW_SECONDS = 1
@@ -22,33 +21,38 @@ _REDRAW_SECONDS = 1
 _REST_FACTOR = 10
 
 
-def watch_batch(batch: Batch, stream: TextIO | None = None) -> BatchStatus:
+def watch_batch(
+    connections: Connections, batch_id: str, stream: TextIO | None = None
+) -> BatchStatus:
     """Show its progress until it is done."""
-    with Meter(status := batch.status(), stream) as meter:
+    with Meter(status := reading.batch_status(connections, batch_id), stream) as meter:
         while not status.done:
             with suppress(DatabaseUnavailableError):
-                status = batch.status()
-                meter.show(status, progress.tokens_per_second(batch._database)[batch.id])
-            status = _after(batch, _REDRAW_SECONDS) or status
+                status = reading.batch_status(connections, batch_id)
+                meter.show(status, progress.tokens_per_second(connections.database)[batch_id])
+            status = _after(connections, batch_id, _REDRAW_SECONDS) or status
     return status
 
 
-def watch_as_json(batch: Batch) -> None:
-    show_batch(status := batch.status(), as_json=True)
+def watch_as_json(connections: Connections, batch_id: str) -> None:
+    show_batch(status := reading.batch_status(connections, batch_id), as_json=True)
     while not status.done:
         with suppress(DatabaseUnavailableError):
-            show_batch(status := _after(batch, LINE_SECONDS) or batch.status(), as_json=True)
+            status = _after(connections, batch_id, LINE_SECONDS) or reading.batch_status(
+                connections, batch_id
+            )
+            show_batch(status, as_json=True)
 
 
-def watch_all(database: Database, as_json: bool) -> None:
+def watch_all(connections: Connections, as_json: bool) -> None:
     """Until Ctrl-C."""
-    database.check()
+    connections.database.check()
     paces: dict[str, Pace] = {}
     redraws = sys.stdout.isatty() and not as_json
     while True:
         with suppress(DatabaseUnavailableError):
-            controls.expire_overdue(database)
-            overview, speeds = progress.overview(database), progress.tokens_per_second(database)
+            overview = reading.overview(connections)
+            speeds = progress.tokens_per_second(connections.database)
             if redraws:
                 click.clear()
             if redraws or as_json or not paces:
@@ -60,29 +64,31 @@ def watch_all(database: Database, as_json: bool) -> None:
         time.sleep(_REDRAW_SECONDS if redraws else LINE_SECONDS)
 
 
-def follow(batch: Batch, export: Export) -> None:
+def follow(connections: Connections, batch_id: str, export: Export) -> None:
     """A stream gets each job as it ends. A file is replaced now and then, in input order."""
-    database = batch._database
     if export.path is None:
-        steps = batch._ended(None, with_rows=export.is_flat)
-        layout = results.layout_of(database, batch.id)
-        export.write(layout, batch._link.follow(batch.id, steps), live=True)
+        pages = waits.ended_jobs(connections, batch_id, None, list, with_rows=export.is_flat)
+        layout = results.layout_of(connections.database, batch_id)
+        export.write(layout, waits.iterate(pages), live=True)
         return
     last, rest = None, 0.0
     while True:
         with suppress(DatabaseUnavailableError):
-            status, start = _after(batch, rest) or batch.status(), time.monotonic()
+            status = _after(connections, batch_id, rest) or reading.batch_status(
+                connections, batch_id
+            )
+            start = time.monotonic()
             if (state := (ended(status), status.usage)) != last:
-                export.write_batch(database, batch.id)
+                reading.export_batch(connections, batch_id, export)
                 last, rest = state, _REDRAW_SECONDS + _REST_FACTOR * (time.monotonic() - start)
             if status.done:
                 return
         rest = max(rest, _REDRAW_SECONDS)
 
 
-def _after(batch: Batch, seconds: float) -> BatchStatus | None:
+def _after(connections: Connections, batch_id: str, seconds: float) -> BatchStatus | None:
     """Its last status, if it ends within that time."""
     try:
-        return batch.wait(seconds)
+        return waits.block_on(waits.batch_done(connections, batch_id, seconds))
     except TimeoutError:
         return None

@@ -1,16 +1,20 @@
-"""The client for asyncio. Each step of the blocking client's own logic runs in a thread."""
+"""The client for asyncio. SQL runs in threads, and a wait holds none."""
 
 import asyncio
 from collections.abc import AsyncIterable, AsyncIterator, Iterable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from datetime import datetime, timedelta
+from functools import partial
 from typing import TYPE_CHECKING, Any, Generic, Self, TypeVar
 
-from batchmill.client.blocking import Client
-from batchmill.client.handles import Batch, Job, succeeded
-from batchmill.client.patience import Pause
+from batchmill.client import reading, submitting, waits
+from batchmill.client.connections import Connections
+from batchmill.client.handles import Batch, Job
 from batchmill.request import RequestLike
 from batchmill.result import BatchStatus, Result
+from batchmill.store.read import progress, results
+from batchmill.store.submit.spool import ReplyClasses
+from batchmill.store.submit.submissions import Terms
 
 if TYPE_CHECKING:
     import pyarrow
@@ -18,16 +22,12 @@ if TYPE_CHECKING:
 T = TypeVar("T")
 H = TypeVar("H", Job, Batch)
 
-# A pause holds no thread, and so hears no announcement from Redis.
-_POLL_SECONDS = 0.25
 
-
-async def _follow(steps: Iterator[T | Pause]) -> AsyncIterator[T]:
-    while (step := await asyncio.to_thread(next, steps, None)) is not None:
-        if isinstance(step, Pause):
-            await asyncio.sleep(min(step.at_most, _POLL_SECONDS))
-        else:
-            yield step
+async def _iterate(pages: waits.Pages[T]) -> AsyncIterator[T]:
+    while page := await asyncio.wrap_future(next(pages)):
+        for item in page:
+            yield item
+            await asyncio.sleep(0)  # a page may hold a thousand items, and other tasks wait
 
 
 def _drain(source: AsyncIterable[T], loop: asyncio.AbstractEventLoop) -> Iterator[T]:
@@ -45,9 +45,15 @@ def _drain(source: AsyncIterable[T], loop: asyncio.AbstractEventLoop) -> Iterato
 
 
 class _AsyncHandle(Generic[H]):
-    def __init__(self, handle: H) -> None:
-        self._handle: H = handle
-        self.id: str = handle.id
+    _blocking_class: type[H]
+
+    def __init__(
+        self, connections: Connections, id: str, reply_classes: ReplyClasses | None = None
+    ) -> None:
+        self.id = id
+        self._connections = connections
+        self._reply_classes = reply_classes or {}
+        self._handle: H = self._blocking_class(connections, id)
 
     def __repr__(self) -> str:
         return f"Async{self._handle!r}"
@@ -68,28 +74,33 @@ class _AsyncHandle(Generic[H]):
 class AsyncJob(_AsyncHandle[Job]):
     """As `Job`. Cancelling a task that waits leaves the job running."""
 
+    _blocking_class = Job
+
     async def wait(self, timeout: float | None = None) -> Result:
-        return self._handle._typed(await asyncio.wrap_future(self._handle._watch(timeout)))
+        result = await asyncio.wrap_future(waits.job_ended(self._connections, self.id, timeout))
+        return reading.typed(self._reply_classes, result)
 
     async def result(self, timeout: float | None = None) -> Result:
-        return succeeded(await self.wait(timeout))
+        return waits.succeeded(await self.wait(timeout))
 
     def stream(self, timeout: float | None = None) -> AsyncIterator[str]:
-        return _follow(self._handle._stream(timeout))
+        return _iterate(waits.text_pieces(self._connections, self.id, timeout))
 
 
 class AsyncBatch(_AsyncHandle[Batch]):
     """As `Batch`. Cancelling a task that waits leaves the jobs running."""
 
+    _blocking_class = Batch
+
     async def status(self) -> BatchStatus:
         return await asyncio.to_thread(self._handle.status)
 
     async def wait(self, timeout: float | None = None) -> BatchStatus:
-        (status,) = [status async for status in _follow(self._handle._wait(timeout))]
-        return status
+        return await asyncio.wrap_future(waits.batch_done(self._connections, self.id, timeout))
 
     def as_completed(self, timeout: float | None = None) -> AsyncIterator[Result]:
-        return _follow(self._handle._as_completed(timeout))
+        convert = partial(reading.typed_result_of, self._reply_classes)
+        return _iterate(waits.ended_jobs(self._connections, self.id, timeout, convert))
 
     async def to_arrow(self) -> "pyarrow.Table":
         return await asyncio.to_thread(self._handle.to_arrow)
@@ -99,7 +110,7 @@ class AsyncClient:
     """As `Client`."""
 
     def __init__(self, database_url: str | None = None, broker_url: str | None = None) -> None:
-        self._client = Client(database_url, broker_url)
+        self._connections = Connections.checked(database_url=database_url, broker_url=broker_url)
 
     async def __aenter__(self) -> Self:
         return self
@@ -108,7 +119,7 @@ class AsyncClient:
         await self.close()
 
     async def close(self) -> None:
-        await asyncio.to_thread(self._client.close)
+        await asyncio.to_thread(self._connections.close)
 
     async def enqueue(
         self,
@@ -121,9 +132,11 @@ class AsyncClient:
         idempotency_key: str | None = None,
         **fields: Any,
     ) -> AsyncJob:
-        fields |= {"model": model, "priority": priority, "deadline": deadline}
-        fields["idempotency_key"] = idempotency_key
-        return AsyncJob(await asyncio.to_thread(self._client.enqueue, request, **fields))
+        terms = Terms(priority, deadline)
+        stored = await asyncio.to_thread(
+            submitting.enqueue, self._connections, request, model, fields, terms, idempotency_key
+        )
+        return AsyncJob(self._connections, *stored)
 
     async def submit(
         self,
@@ -140,21 +153,31 @@ class AsyncClient:
         loop = asyncio.get_running_loop()
         if isinstance(requests, AsyncIterable):
             requests = _drain(requests, loop)
-        defaults |= {"model": model, "name": name, "priority": priority, "deadline": deadline}
-        defaults["idempotency_key"] = idempotency_key
+        terms = Terms(priority, deadline)
         # In one of the loop's threads it could starve the very source that it waits for.
         own_thread = ThreadPoolExecutor(1)
-        stored = own_thread.submit(self._client.submit, requests, **defaults)
+        stored = own_thread.submit(
+            submitting.submit,
+            self._connections,
+            requests,
+            model,
+            defaults,
+            name,
+            terms,
+            idempotency_key,
+        )
         own_thread.shutdown(wait=False)
-        return AsyncBatch(await asyncio.wrap_future(stored))
+        return AsyncBatch(self._connections, *await asyncio.wrap_future(stored))
 
     async def job(self, job_id: str) -> AsyncJob:
-        return AsyncJob(await asyncio.to_thread(self._client.job, job_id))
+        await asyncio.to_thread(results.check_job, self._connections.database, job_id)
+        return AsyncJob(self._connections, job_id)
 
     async def batch(self, id_or_name: str) -> AsyncBatch:
-        return AsyncBatch(await asyncio.to_thread(self._client.batch, id_or_name))
+        found = await asyncio.to_thread(progress.find_batch, self._connections.database, id_or_name)
+        return AsyncBatch(self._connections, found)
 
     def completions(
         self, after: int = 0, *, wait: float | None = 0
     ) -> AsyncIterator[tuple[int, Result]]:
-        return _follow(self._client._completions(after, wait))
+        return _iterate(waits.completions(self._connections, after, wait))

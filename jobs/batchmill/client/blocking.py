@@ -4,18 +4,12 @@ from collections.abc import Iterable, Iterator
 from datetime import datetime, timedelta
 from typing import Any, Self
 
-from batchmill.broker import EVERY_JOB
-from batchmill.client.connections import Link
+from batchmill.client import submitting, waits
+from batchmill.client.connections import Connections
 from batchmill.client.handles import Batch, Job
-from batchmill.client.patience import Patience, Pause
-from batchmill.errors import InputError
-from batchmill.request import RequestLike, check_defaults, parse_each, parse_request
+from batchmill.request import RequestLike
 from batchmill.result import Result
-from batchmill.settings import load_settings
 from batchmill.store.read import progress, results
-from batchmill.store.read.records import result_of
-from batchmill.store.submit import submissions
-from batchmill.store.submit.spool import Spool, reply_classes_of
 from batchmill.store.submit.submissions import Terms
 
 
@@ -23,8 +17,7 @@ class Client:
     """Connects on first use. The URLs default to the `BATCHMILL_*` variables."""
 
     def __init__(self, database_url: str | None = None, broker_url: str | None = None) -> None:
-        self._link = Link(load_settings(database_url=database_url, broker_url=broker_url))
-        self._database = self._link.database
+        self._connections = Connections.checked(database_url=database_url, broker_url=broker_url)
 
     def __enter__(self) -> Self:
         return self
@@ -33,7 +26,7 @@ class Client:
         self.close()
 
     def close(self) -> None:
-        self._link.close()
+        self._connections.close()
 
     def enqueue(
         self,
@@ -47,12 +40,11 @@ class Client:
         **fields: Any,
     ) -> Job:
         """Store one job. A string is one user message; `fields` fill what it leaves unset."""
-        parsed = parse_request({} if request is None else request, model=model, defaults=fields)
-        job_id = submissions.add_job(
-            self._database, parsed, Terms(priority, deadline), idempotency_key
+        terms = Terms(priority, deadline)
+        stored = submitting.enqueue(
+            self._connections, request, model, fields, terms, idempotency_key
         )
-        self._link.wake_workers([str(parsed.model)])
-        return Job(self._link, job_id, reply_classes_of(parsed))
+        return Job(self._connections, *stored)
 
     def submit(
         self,
@@ -70,17 +62,17 @@ class Client:
         `model` overrides the requests' own; `defaults` fill the fields that they leave unset.
         """
         terms = Terms(priority, deadline)
-        defaults = check_defaults({**defaults, "model": model})
-        with Spool() as spool:
-            parse_each(requests, spool.add, model=model, defaults=defaults)
-            return self._submit_spool(spool, name, terms, idempotency_key)
+        stored = submitting.submit(
+            self._connections, requests, model, defaults, name, terms, idempotency_key
+        )
+        return Batch(self._connections, *stored)
 
     def job(self, job_id: str) -> Job:
-        results.check_job(self._database, job_id)
-        return Job(self._link, job_id)
+        results.check_job(self._connections.database, job_id)
+        return Job(self._connections, job_id)
 
     def batch(self, id_or_name: str) -> Batch:
-        return Batch(self._link, progress.find_batch(self._database, id_or_name))
+        return Batch(self._connections, progress.find_batch(self._connections.database, id_or_name))
 
     def completions(
         self, after: int = 0, *, wait: float | None = 0
@@ -89,32 +81,4 @@ class Client:
 
         It stops when none has come for `wait` seconds; with `None`, never.
         """
-        return self._link.follow(EVERY_JOB, self._completions(after, wait))
-
-    def _completions(self, after: int, wait: float | None) -> Iterator[tuple[int, Result] | Pause]:
-        if type(after) is not int or not 0 <= after < 2**63:
-            raise InputError("after: must be 0, or a cursor that `completions` gave")
-
-        def next_page() -> list[tuple[int, Result]] | None:
-            page = results.ended_after(self._database, None, after)
-            return [(cursor, result_of(job)) for cursor, job in page] or None
-
-        while True:
-            patience = Patience(self._database, None, wait)
-            try:
-                page = yield from patience.until(next_page)
-            except TimeoutError:
-                if patience.outage:
-                    raise patience.outage from None
-                return
-            yield from page
-            after = page[-1][0]
-
-    def _submit_spool(
-        self, spool: Spool, name: str | None, terms: Terms, idempotency_key: str | None = None
-    ) -> Batch:
-        batch_id = submissions.add_batch(
-            self._database, spool, name=name, terms=terms, idempotency_key=idempotency_key
-        )
-        self._link.wake_workers(spool.counts)
-        return Batch(self._link, batch_id, spool.reply_classes)
+        return waits.iterate(waits.completions(self._connections, after, wait))

@@ -1,43 +1,61 @@
-"""One client's database and broker, which its handles share."""
+"""One client's database, broker and poller, which its handles share."""
 
 import logging
 import os
-from collections.abc import Iterable, Iterator
-from typing import TypeVar
+from collections.abc import Iterable
+from typing import TYPE_CHECKING, Any, Self
 
-from batchmill.broker import Broker
-from batchmill.client.patience import Pause
-from batchmill.client.watcher import Watcher
+from batchmill.client.polling import Poller
 from batchmill.errors import BrokerError
-from batchmill.settings import Settings
+from batchmill.settings import Settings, load_settings
 from batchmill.store.db.database import Database
+
+if TYPE_CHECKING:
+    from batchmill.broker import Broker
 
 logger = logging.getLogger(__name__)
 
-T = TypeVar("T")
 
+class Connections:
+    """Opens each on first use. `batchmill run` never uses the broker, nor imports Celery."""
 
-class Link:
     def __init__(self, settings: Settings) -> None:
         self.database = Database(settings.database_url)
         self._broker_url = settings.broker_url
-        self._by_process: dict[int, tuple[Broker, Watcher]] = {}
+        self._by_process: dict[int, tuple[Broker, Poller]] = {}
         self._warned_of_broker = False
-        self._own()
+
+    @classmethod
+    def checked(cls, **given: Any) -> Self:
+        """From these settings and the environment. A bad broker URL is refused at once."""
+        connections = cls(load_settings(**given))
+        connections._own()
+        return connections
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.close()
 
     @property
-    def watcher(self) -> Watcher:
+    def broker(self) -> "Broker":
+        return self._own()[0]
+
+    @property
+    def poller(self) -> Poller:
         return self._own()[1]
 
     def close(self) -> None:
-        self._own()[0].close()
+        if os.getpid() in self._by_process:
+            self.broker.close()
         self.database.close()
 
     def wake_workers(self, models: Iterable[str]) -> None:
         """The jobs are safe in SQL by now. To raise would only invite submitting them twice."""
         try:
             for model in models:
-                self._own()[0].send_wake_up(model)
+                self.broker.send_wake_up(model)
         except BrokerError as error:
             if not self._warned_of_broker:
                 logger.warning("%s; the work is stored, and starts when workers reach Redis", error)
@@ -45,18 +63,11 @@ class Link:
         else:
             self._warned_of_broker = False
 
-    def follow(self, topic: str, steps: Iterator[T | Pause]) -> Iterator[T]:
-        """Sleep through each pause, or until `topic` is announced."""
-        with self._own()[0].listen(topic) as listener:
-            for step in steps:
-                if isinstance(step, Pause):
-                    listener.wait(step.at_most)
-                else:
-                    yield step
-
-    def _own(self) -> tuple[Broker, Watcher]:
+    def _own(self) -> tuple["Broker", Poller]:
         """After a fork, the parent's are kept unused: to close them would cut the parent off."""
         if (own := self._by_process.get(pid := os.getpid())) is None:
+            from batchmill.broker import Broker
+
             broker = Broker(self._broker_url)
-            own = self._by_process.setdefault(pid, (broker, Watcher(self.database, broker)))
+            own = self._by_process.setdefault(pid, (broker, Poller(self.database, broker)))
         return own

@@ -18,8 +18,6 @@ from batchmill.exports.flat import FlatTable
 from batchmill.exports.openai_output import json_line, output_line
 from batchmill.layout import Layout
 from batchmill.record import Records
-from batchmill.store.db.database import Database
-from batchmill.store.read import results
 
 _STDOUT = Path("-")
 
@@ -43,15 +41,11 @@ class Export:
     def is_flat(self) -> bool:
         return self.format != "jsonl"
 
-    def spare_input_of(self, database: Database, batch_id: str) -> None:
-        if self.path and (source := results.layout_of(database, batch_id).source):
+    def spare_input(self, layout: Layout) -> None:
+        """Refuse to replace the file that the batch was read from."""
+        if self.path and layout.source:
             with self._reporting():
-                _check(self.path, [Path(os.fsdecode(source))])
-
-    def write_batch(self, database: Database, batch_id: str) -> None:
-        """Its results so far, in input order."""
-        jobs = results.in_input_order(database, batch_id, with_rows=self.is_flat)
-        self.write(results.layout_of(database, batch_id), jobs)
+                _check(self.path, [Path(os.fsdecode(layout.source))])
 
     def write(self, layout: Layout, jobs: Iterable[Records], *, live: bool = False) -> None:
         """With `live`, each line is passed on at once."""

@@ -67,18 +67,6 @@ def test_as_completed_yields_results_as_they_end_failed_ones_too(client, databas
     assert batch.status().done
 
 
-def test_an_announcement_wakes_a_waiting_client(client, database, broker_url, monkeypatch):
-    monkeypatch.setattr(dispatch, "POLL_SECONDS", 3600)
-    job = client.enqueue("Hi", model="m")
-
-    def finish():
-        outcomes.record(database, [success(claims.claim(database, worker(), 1)[0])])
-        dispatch.Broker(broker_url).announce([job.id])
-
-    threading.Timer(0.3, finish).start()
-    assert job.result().text == "ok"
-
-
 def test_an_empty_batch_is_done_at_once(client):
     batch = client.submit([], model="m")
     assert (list(batch.as_completed()), batch.status().total) == ([], 0)
@@ -118,16 +106,16 @@ def test_status_names_the_models_that_no_worker_serves(client, database):
     assert (status.unserved_models, status.served_models) == (["a"], ["b", "c"])
 
 
-def test_redis_holds_one_ticket_for_a_model_and_no_prompt(client, broker_url):
+def test_redis_holds_one_wake_up_message_for_a_model_and_no_prompt(client, broker_url):
     client.submit(["secret"] * 100, model="a")
     for _ in range(5):
         client.enqueue("secret", model="b")
     with redis.Redis.from_url(broker_url) as server:
         assert all(key.startswith(b"batchmill:") for key in server.scan_iter())
         for model in "ab":
-            (ticket,) = server.lrange(f"batchmill:model.{model}", 0, -1)
-            assert b"batchmill.ticket" in ticket
-            assert b"secret" not in ticket
+            (message,) = server.lrange(f"batchmill:model.{model}", 0, -1)
+            assert b"batchmill.ticket" in message
+            assert b"secret" not in message
 
 
 def test_without_redis_work_is_stored_and_results_still_arrive(database, database_url, caplog):

@@ -139,7 +139,7 @@ def test_many_waits_share_their_queries(client, database, database_url, broker_u
     async def main():
         async with AsyncClient(database_url, broker_url) as waiter:
             jobs = await asyncio.gather(*map(waiter.job, job_ids))
-            event.listen(waiter._client._database._engine, "begin", transactions.append)
+            event.listen(waiter._connections.database._engine, "begin", transactions.append)
             threading.Timer(0.2, finish, [database]).start()
             return await asyncio.gather(*(job.result() for job in jobs))
 

@@ -18,6 +18,7 @@ from pydantic import BaseModel
 
 from batchmill import Failure, layout
 from batchmill.attempt import Outcome, Reply
+from batchmill.client.reading import export_batch
 from batchmill.exports.export import Export
 from batchmill.inputs.input_file import InputFile
 from batchmill.store.queue import claims, outcomes
@@ -58,9 +59,10 @@ def answer(database):
 
 
 @pytest.fixture
-def export(database, tmp_path):
+def export(client, tmp_path):
     def export(batch, name, file_format=None):
-        Export(name and tmp_path / name, file_format, keep=[]).write_batch(database, batch.id)
+        output = Export(name and tmp_path / name, file_format, keep=[])
+        export_batch(client._connections, batch.id, output)
         return name and tmp_path / name
 
     return export

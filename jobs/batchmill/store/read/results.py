@@ -3,7 +3,7 @@
 from collections.abc import Iterable, Iterator, Sequence
 from typing import Any, Literal
 
-from sqlalchemy import ColumnElement, Connection, case, select
+from sqlalchemy import ColumnElement, Connection, case, exists, select
 
 from batchmill.errors import NotFoundError
 from batchmill.layout import Layout
@@ -44,6 +44,19 @@ def no_such_job(database: Database, job_id: str) -> NotFoundError:
 def check_job(database: Database, job_id: str) -> None:
     if not (ids.is_job_id(job_id) and standing(database, [job_id])):
         raise no_such_job(database, job_id)
+
+
+def is_done(database: Database, batch_id: str) -> bool:
+    """Whether all the batch's jobs have ended, for far less than its whole status costs."""
+    has_open_jobs = exists().where(
+        partitions.c.batch_id == batch_id, partitions.c.queued + partitions.c.running > 0
+    )
+    query = select(has_open_jobs).where(batches.c.id == batch_id, batches.c.staged_until.is_(None))
+    with database.read() as connection:
+        is_open = connection.scalar(query)
+    if is_open is None:
+        raise NotFoundError(f"there is no batch {batch_id!r} in {database.location}")
+    return not is_open
 
 
 def of_jobs(database: Database, job_ids: Sequence[str]) -> Iterator[Result]:
