@@ -4,13 +4,12 @@ import logging
 from collections import Counter
 from collections.abc import Generator, Mapping
 from contextlib import closing
-from itertools import count, islice
+from itertools import islice
 from pathlib import Path
-from typing import Any, NamedTuple, Protocol
+from typing import Any, Protocol
 
 from batchmill import file_formats
 from batchmill.errors import InputError, RefusedFileError
-from batchmill.inputs.bursts import in_bursts
 from batchmill.inputs.column_mapping import ColumnMapping
 from batchmill.inputs.csv_rows import read_csv
 from batchmill.inputs.json_rows import read_json
@@ -44,14 +43,6 @@ class RequestSink(Protocol):
         """Raises `InputError` to refuse the row."""
 
     def add_invalid(self, custom_id: str, error: str, cells: Mapping[str, Any] | None) -> None: ...
-
-
-class _Entry(NamedTuple):
-    row: Row
-    number: int
-    own_id: object
-    made: Request | str
-    """Its request, or else its fault."""
 
 
 class InputFile:
@@ -92,12 +83,11 @@ class InputFile:
         spool.layout.source = None if self._path == STDIN else bytes(self._path.absolute())
         try:
             with closing(self._rows(spool.layout)) as rows:
-                wanted = in_bursts(islice(rows, self._limit))
-                for entry in in_bursts(map(self._entry, wanted, count(1))):
-                    if (fault := self._add(spool, entry)) is None:
+                for number, row in enumerate(islice(rows, self._limit), 1):
+                    if (fault := self._add(spool, row, number)) is None:
                         continue
                     if len(faults) < _FAULTS_SHOWN:
-                        faults.append(f"{self._name}, {entry.row.place}: {fault}")
+                        faults.append(f"{self._name}, {row.place}: {fault}")
                     elif not self._skip_invalid:
                         raise RefusedFileError([*faults, "and more; --skip-invalid runs the rest"])
         except FileError as error:
@@ -127,28 +117,20 @@ class InputFile:
             else:
                 yield from read_json(file)
 
-    def _entry(self, row: Row, number: int) -> _Entry:
-        builder, own_id = self._builder, None
-        try:
-            own_id = builder.own_id(row.cells) if row.cells or not row.fault else None
-            made = row.fault or builder.request(row.cells, number if own_id is None else own_id)
-        except InputError as error:
-            made = row.fault or str(error)
-        return _Entry(row, number, own_id, made)
-
-    def _add(self, spool: RequestSink, entry: _Entry) -> str | None:
+    def _add(self, spool: RequestSink, row: Row, number: int) -> str | None:
         """Returns the row's fault, if it has one."""
-        row, number, own_id, made = entry
-        cells = None if self._builder.is_envelope(row.cells) else row.cells
-        if not isinstance(made, str):
-            unnamed = ", whose id is its row number" if own_id is None else ""
-            try:
-                spool.add(made, row.place + unnamed, cells)
-            except InputError as error:
-                made = str(error)
-            else:
+        builder, own_id, fault = self._builder, None, row.fault
+        cells = None if builder.is_envelope(row.cells) else row.cells
+        try:
+            own_id = builder.own_id(row.cells) if row.cells or not fault else None
+            if not fault:
+                request = builder.request(row.cells, number if own_id is None else own_id)
+                unnamed = ", whose id is its row number" if own_id is None else ""
+                spool.add(request, row.place + unnamed, cells)
                 return None
+        except InputError as error:
+            fault = fault or str(error)
         if self._skip_invalid:
             name = str(number if own_id is None else own_id)
-            spool.add_invalid(name, f"{row.place}: {made}", cells)
-        return made
+            spool.add_invalid(name, f"{row.place}: {fault}", cells)
+        return fault
