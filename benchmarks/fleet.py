@@ -21,11 +21,11 @@ class Fleet:
 
 
 @contextmanager
-def running_fleet() -> Iterator[Fleet]:
+def running_fleet(database_disk: Path | None = None) -> Iterator[Fleet]:
     with (
         tempfile.TemporaryDirectory() as folder,
         RedisServer() as redis,
-        PostgresServer(fsync=True) as postgres,
+        PostgresServer(fsync=True, disk=database_disk) as postgres,
         Client(url := postgres.create_database(), redis.url) as client,
     ):
         shell = Shell(Path(folder))

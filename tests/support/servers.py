@@ -177,8 +177,9 @@ class PostgresServer(_Server):
     # SIGTERM would wait for the clients to leave.
     stop_signal = signal.SIGINT
 
-    def __init__(self, *, fsync: bool = False) -> None:
+    def __init__(self, *, fsync: bool = False, disk: Path | None = None) -> None:
         super().__init__()
+        self._disk = disk
         self._fsync = fsync
         # % and @ break code that handles a URL as plain text.
         self._password = f"p%ss@{secrets.token_hex(16)}"
@@ -194,6 +195,9 @@ class PostgresServer(_Server):
     def drop_database(self, url: str) -> None:
         """Free a database's disk space, about 7 MB when empty, before the server's end."""
         self._execute(f"DROP DATABASE {urlsplit(url).path[1:]} WITH (FORCE)")
+
+    def _temp(self) -> Path:
+        return self._disk or super()._temp()
 
     def _url(self, name: str) -> str:
         return f"postgresql://batchmill:{quote(self._password, safe='')}@{HOST}:{self.port}/{name}"

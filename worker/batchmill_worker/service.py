@@ -31,7 +31,7 @@ class Service:
 def check_servers(settings: Settings) -> None:
     """Before a model is downloaded or loaded, which may take minutes."""
     with closing(Database(settings.database_url)) as database:
-        database.check()
+        database.check("producer")
     with closing(Broker(settings.broker_url)) as broker:
         broker.check()
 

@@ -115,6 +115,7 @@ def run(
 @options.name
 @click.option("--priority", type=int, default=0, help="Higher runs first. [default: 0]")
 @options.deadline
+@options.strict_model
 @click.option("--idempotency-key", help="A repeat under this key gives the first batch's id.")
 @options.reading
 @options.schema
@@ -127,6 +128,7 @@ def submit(
     name: str | None,
     priority: int,
     deadline: datetime | timedelta | None,
+    strict_model: bool,
     idempotency_key: str | None,
     reading: Values,
     schema: object,
@@ -141,7 +143,7 @@ def submit(
     from batchmill.store.submit.spool import Spool
     from batchmill.store.submit.submissions import Terms
 
-    terms = Terms(priority, deadline)
+    terms = Terms(priority, deadline, strict_model=strict_model)
     source = _input_file(file, None if model is None else _alias(model), defaults, reading, schema)
     if dry_run:
         # Most often it is only a name, whose vocabulary the workers alone have.

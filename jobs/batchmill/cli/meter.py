@@ -2,14 +2,16 @@
 
 import sys
 import time
+from collections.abc import Iterable
 from datetime import timedelta
 from typing import Self, TextIO
 
 from rich.console import Console
 from rich.progress import BarColumn, Progress, TextColumn, TimeElapsedColumn
 
-from batchmill.result import BatchStatus
-from batchmill.terminal import counted
+from batchmill.cli.status import notice_lines
+from batchmill.result import BatchStatus, Notice
+from batchmill.terminal import counted, say
 
 LINE_SECONDS = 10
 
@@ -34,8 +36,9 @@ class Pace:
         parts = [f"{ended(status):,}/{status.total:,} jobs"]
         parts += [f"{status.failed:,} failed"] * bool(status.failed)
         parts.append(f"{tokens_per_second:,.0f} tokens/s")
-        if status.unserved_models:
-            parts.append(f"no worker serves {', '.join(status.unserved_models)}")
+        if status.waiting:
+            # What follows a semicolon is advice, which `Meter` gives once.
+            parts += [reason.message.partition(";")[0] for reason in status.waiting]
         elif not status.done:
             left = self._seconds_left(status, tokens_per_second)
             parts.append("time left unknown" if left is None else f"about {_duration(left)} left")
@@ -57,6 +60,20 @@ def _duration(seconds: float) -> timedelta:
     return timedelta(seconds=round(min(seconds, timedelta.max.days)))
 
 
+class Notices:
+    """Says each reason and warning once."""
+
+    def __init__(self, stream: TextIO | None = None) -> None:
+        self._stream = stream
+        self._said: set[tuple[str, str]] = set()
+
+    def say_new(self, waiting: list[Notice], warnings: Iterable[Notice] = ()) -> None:
+        for line in notice_lines(waiting, warnings):
+            if line not in self._said:
+                self._said.add(line)
+                say(": ".join(line), self._stream)
+
+
 class Meter:
     def __init__(self, status: BatchStatus, stream: TextIO | None = None) -> None:
         """On a `stream` other than stderr, the first line comes at once."""
@@ -64,6 +81,8 @@ class Meter:
         self._pace = Pace(status)
         self._next_line = 0.0 if stream else LINE_SECONDS
         self._tokens = 0
+        # While the bar shows, it takes stderr over and keeps below what is written there.
+        self._notices = Notices(None if self._stream.isatty() else stream)
         self._bar = Progress(
             TimeElapsedColumn(),
             BarColumn(),
@@ -85,6 +104,7 @@ class Meter:
             self._bar.stop()
 
     def show(self, status: BatchStatus, tokens_per_second: float) -> None:
+        self._notices.say_new(status.waiting, status.warnings)
         text = self._pace.describe(status, tokens_per_second)
         if not self._bar.disable:
             self._bar.update(self._task, completed=ended(status), description=text, refresh=True)

@@ -2,12 +2,15 @@
 
 from collections.abc import Iterator
 from contextlib import contextmanager
+from datetime import timedelta
 from typing import TYPE_CHECKING
 
 import click
 
 from batchmill.cli import options
 from batchmill.cli.options import Values
+from batchmill.errors import InputError
+from batchmill.names import default_alias
 from batchmill.terminal import counted, say
 
 if TYPE_CHECKING:
@@ -28,11 +31,18 @@ def cancel(target: str, given: Values) -> None:
 
 @click.command()
 @target
+@click.option("--model", help="Give them to this model, and the queued jobs too.")
+@click.option("--from-model", metavar="MODEL", help="Whose jobs, if the batch has several models.")
 @options.producer_settings
-def retry(target: str, given: Values) -> None:
+def retry(target: str, model: str | None, from_model: str | None, given: Values) -> None:
     """Queue again the jobs that failed, were cancelled or expired."""
     with open_target(target, given) as (connections, handle):
-        _say_queued(connections, handle.id, handle.retry())
+        if model is None:
+            _say_queued(connections, handle.id, handle.retry(from_model=from_model))
+        else:
+            alias = default_alias(model)
+            count = handle.retry(model=alias, from_model=from_model)
+            say(f"{counted(count, 'job')} queued for {alias}")
 
 
 def extend(target: str, max_tokens: int | None, given: Values) -> None:
@@ -51,13 +61,32 @@ def _say_queued(connections: "Connections", batch_or_job: str, count: int) -> No
 
 
 @click.command()
-@target
+@click.argument("target", metavar="[BATCH|JOB]", required=False)
+@options.older_than
+@click.option("--dry-run", is_flag=True, help="Say what would be deleted, and delete nothing.")
 @options.producer_settings
-def delete(target: str, given: Values) -> None:
-    """Remove a batch or a lone job, with its requests and results."""
-    with open_target(target, given) as (_, handle):
-        handle.delete()
-        say(f"{handle.id} deleted")
+def delete(target: str | None, older_than: timedelta | None, dry_run: bool, given: Values) -> None:
+    """Remove a batch, a lone job or all old batches, with their requests and results."""
+    from batchmill.client.connections import Connections
+    from batchmill.store.queue import removal
+
+    outcome = "would be deleted" if dry_run else "deleted"
+    if target is not None and older_than is None:
+        with open_target(target, given) as (_, handle):
+            if not dry_run:
+                handle.delete()
+            say(f"{handle.id} {outcome}")
+    elif target is None and older_than is not None:
+        with Connections.checked(**given) as connections:
+            old = removal.ended_before(connections.database, older_than)
+            for batch_id in old:
+                if not dry_run:
+                    removal.delete_batch(connections.database, batch_id)
+                say(f"{batch_id} {outcome}")
+            if not old:
+                say("no batch ended that long ago")
+    else:
+        raise InputError("name one batch or job, or else give --older-than")
 
 
 @contextmanager

@@ -162,13 +162,24 @@ service_options = _group(
 )
 
 
+def _duration(text: str) -> timedelta | None:
+    match = re.fullmatch(r"(\d{1,6}(?:\.\d+)?)([smhd])", text)
+    units = {"s": "seconds", "m": "minutes", "h": "hours", "d": "days"}
+    return timedelta(**{units[match[2]]: float(match[1])}) if match else None
+
+
+def _age(_context: object, _option: object, text: str | None) -> timedelta | None:
+    age = None if text is None else _duration(text)
+    if text is not None and (age is None or age.days > 36_500):
+        raise click.BadParameter("give a time such as 12h or 30d, of at most 100 years")
+    return age
+
+
 def _deadline(_context: object, _option: object, text: str | None) -> datetime | timedelta | None:
     if text is None:
         return None
-    if match := re.fullmatch(r"(\d{1,6}(?:\.\d+)?)([smhd])", text):
-        return timedelta(
-            seconds=float(match[1]) * {"s": 1, "m": 60, "h": 3600, "d": 86_400}[match[2]]
-        )
+    if (duration := _duration(text)) is not None:
+        return duration
     try:
         return datetime.fromisoformat(text)
     except ValueError:
@@ -180,6 +191,15 @@ deadline = click.option(
     callback=_deadline,
     metavar="WHEN",
     help="Jobs that have not ended by then expire: 30m, 12h, 2d or an ISO time with its zone.",
+)
+older_than = click.option(
+    "--older-than",
+    callback=_age,
+    metavar="AGE",
+    help="Every batch whose last job ended longer ago than this, such as 12h or 30d.",
+)
+strict_model = click.option(
+    "--strict-model", is_flag=True, help="Only the fingerprint that starts it may work on it."
 )
 gpu = click.option(
     "--gpu",

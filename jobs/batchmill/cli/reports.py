@@ -12,33 +12,37 @@ from batchmill.terminal import counted, say
 
 
 @click.command()
-@click.argument("batch", required=False)
+@click.argument("target", metavar="[BATCH|JOB]", required=False)
 @click.option("--json", "as_json", is_flag=True, help="Print JSON.")
-@click.option("--watch", is_flag=True, help="Go on until the batch is done, or until Ctrl-C.")
+@click.option("--watch", is_flag=True, help="Go on until it has ended, or until Ctrl-C.")
 @options.producer_settings
-def status(batch: str | None, as_json: bool, watch: bool, given: Values) -> None:
-    """Show one batch, or the recent batches and the workers."""
+def status(target: str | None, as_json: bool, watch: bool, given: Values) -> None:
+    """Show one batch or job, or the recent batches and the workers."""
     from batchmill.cli import watching
-    from batchmill.cli.status import show_batch, show_overview
+    from batchmill.cli.status import show_batch, show_job, show_overview
     from batchmill.cli.summary import say_summary
     from batchmill.client import reading
     from batchmill.client.connections import Connections
-    from batchmill.store.read.progress import find_batch
+    from batchmill.client.handles import Job
 
-    with Connections.checked(**given) as connections:
-        if batch is None:
+    if target is None:
+        with Connections.checked(**given) as connections:
             if watch:
                 watching.watch_all(connections, as_json)
             else:
                 show_overview(reading.overview(connections), as_json)
-            return
-        batch_id = find_batch(connections.database, batch)
-        if not watch:
-            show_batch(reading.batch_status(connections, batch_id), as_json)
+        return
+    with open_target(target, given) as (connections, handle):
+        if isinstance(handle, Job):
+            if watch:
+                watching.watch_job(connections, handle.id)
+            show_job(reading.job_status(connections, handle.id), as_json)
+        elif not watch:
+            show_batch(handle.status(), as_json)
         elif as_json:
-            watching.watch_as_json(connections, batch_id)
+            watching.watch_as_json(connections, handle.id)
         else:
-            end = watching.watch_batch(connections, batch_id, sys.stdout)
+            end = watching.watch_batch(connections, handle.id, sys.stdout)
             say_summary(connections.database, end, stream=sys.stdout)
 
 
@@ -76,12 +80,12 @@ def results(
 def wait(target: str, given: Values) -> None:
     """Wait until a batch or job has ended. Exits 1 unless all succeeded."""
     from batchmill.cli.summary import say_summary
-    from batchmill.cli.watching import watch_batch
+    from batchmill.cli.watching import watch_batch, watch_job
     from batchmill.client.handles import Job
 
     with open_target(target, given) as (connections, handle):
         if isinstance(handle, Job):
-            job = handle.wait()
+            job = watch_job(connections, handle.id)
             say(f"{job.job_id} {job.status}" + (f": {job.error.message}" if job.error else ""))
             sys.exit(0 if job.status == "succeeded" else 1)
         end = watch_batch(connections, handle.id)

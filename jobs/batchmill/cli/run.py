@@ -42,7 +42,7 @@ def run_file(
     with ExitStack() as stack:
         spool = stack.enter_context(Spool())
         source.read(spool)
-        database.check()
+        database.check("producer")
         configs = plan()
         key = _key(spool, configs[0].fingerprint, name, configs[0].options)
         batch_id = submissions.find_existing(database, name, key)

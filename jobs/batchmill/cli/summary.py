@@ -2,12 +2,12 @@
 
 import shlex
 from collections import Counter
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable
 from typing import TextIO
 
 import click
 
-from batchmill.cli.status import describe
+from batchmill.cli.status import Lines, describe, labelled
 from batchmill.result import BatchStatus
 from batchmill.store.db.database import Database
 from batchmill.store.db.tables import INVALID_INPUT
@@ -15,8 +15,6 @@ from batchmill.store.queue import controls
 from batchmill.store.read import results, statistics
 from batchmill.store.read.statistics import Statistics
 from batchmill.terminal import counted, say
-
-Lines = Iterator[tuple[str, str]]
 
 _BINS, _BAR = 8, 30
 _FAILURES_SHOWN = 3
@@ -29,11 +27,17 @@ def say_summary(
     stream: TextIO | None = None,
 ) -> None:
     found = statistics.of_batch(database, status.id)
-    lines = [*describe(status), *_histogram(found.lengths), *_failures(database, found), *more]
-    previous = None
-    for label, text in [*lines, *_advice(database, status, found)]:
-        say(f"{'' if label == previous else label:<9}{text}", stream)
-        previous = label
+    lines = [*describe(status), *_fingerprints(database, status), *_histogram(found.lengths)]
+    lines += [*_failures(database, found), *more, *_advice(database, status, found)]
+    for line in labelled(lines):
+        say(line, stream)
+
+
+def _fingerprints(database: Database, status: BatchStatus) -> Lines:
+    if any(warning.code == "mixed_fingerprints" for warning in status.warnings):
+        counts = statistics.by_fingerprint(database, status.id).items()
+        listed = ", ".join(f"{counted(jobs, 'job')} by {name}" for name, jobs in counts)
+        yield "warning", f"succeeded: {listed or 'none'}"
 
 
 def _histogram(lengths: Counter[int]) -> Lines:

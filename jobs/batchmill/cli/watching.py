@@ -7,13 +7,13 @@ from typing import TextIO
 
 import click
 
-from batchmill.cli.meter import LINE_SECONDS, Meter, Pace, ended
+from batchmill.cli.meter import LINE_SECONDS, Meter, Notices, Pace, ended
 from batchmill.cli.status import show_batch, show_overview
 from batchmill.client import reading, waits
 from batchmill.client.connections import Connections
 from batchmill.errors import DatabaseUnavailableError
 from batchmill.exports.export import Export
-from batchmill.result import BatchStatus
+from batchmill.result import BatchStatus, Result
 from batchmill.store.read import progress, results
 
 _REDRAW_SECONDS = 1
@@ -28,20 +28,27 @@ def watch_batch(
     with Meter(status := reading.batch_status(connections, batch_id), stream) as meter:
         while not status.done:
             with suppress(DatabaseUnavailableError):
-                status = reading.batch_status(connections, batch_id)
                 meter.show(status, progress.tokens_per_second(connections.database)[batch_id])
-            status = _after(connections, batch_id, _REDRAW_SECONDS) or status
+            with suppress(DatabaseUnavailableError):
+                status = _status_after(connections, batch_id, _REDRAW_SECONDS)
     return status
+
+
+def watch_job(connections: Connections, job_id: str) -> Result:
+    """Say why it waits, until it has ended."""
+    notices = Notices()
+    while True:
+        with suppress(TimeoutError):
+            return waits.block_on(waits.job_ended(connections, job_id, _REDRAW_SECONDS))
+        with suppress(DatabaseUnavailableError):
+            notices.say_new(reading.job_status(connections, job_id).waiting)
 
 
 def watch_as_json(connections: Connections, batch_id: str) -> None:
     show_batch(status := reading.batch_status(connections, batch_id), as_json=True)
     while not status.done:
         with suppress(DatabaseUnavailableError):
-            status = _after(connections, batch_id, LINE_SECONDS) or reading.batch_status(
-                connections, batch_id
-            )
-            show_batch(status, as_json=True)
+            show_batch(status := _status_after(connections, batch_id, LINE_SECONDS), as_json=True)
 
 
 def watch_all(connections: Connections, as_json: bool) -> None:
@@ -74,10 +81,7 @@ def follow(connections: Connections, batch_id: str, export: Export) -> None:
     last, rest = None, 0.0
     while True:
         with suppress(DatabaseUnavailableError):
-            status = _after(connections, batch_id, rest) or reading.batch_status(
-                connections, batch_id
-            )
-            start = time.monotonic()
+            status, start = _status_after(connections, batch_id, rest), time.monotonic()
             if (state := (ended(status), status.usage)) != last:
                 reading.export_batch(connections, batch_id, export)
                 last, rest = state, _REDRAW_SECONDS + _REST_FACTOR * (time.monotonic() - start)
@@ -86,9 +90,9 @@ def follow(connections: Connections, batch_id: str, export: Export) -> None:
         rest = max(rest, _REDRAW_SECONDS)
 
 
-def _after(connections: Connections, batch_id: str, seconds: float) -> BatchStatus | None:
-    """Its last status, if it ends within that time."""
+def _status_after(connections: Connections, batch_id: str, seconds: float) -> BatchStatus:
+    """Or as soon as it is done."""
     try:
         return waits.block_on(waits.batch_done(connections, batch_id, seconds))
     except TimeoutError:
-        return None
+        return reading.batch_status(connections, batch_id)

@@ -61,8 +61,8 @@ class _AsyncHandle(Generic[H]):
     async def cancel(self) -> int:
         return await asyncio.to_thread(self._handle.cancel)
 
-    async def retry(self) -> int:
-        return await asyncio.to_thread(self._handle.retry)
+    async def retry(self, *, model: str | None = None, from_model: str | None = None) -> int:
+        return await asyncio.to_thread(self._handle.retry, model=model, from_model=from_model)
 
     async def extend(self, max_tokens: int | None = None) -> int:
         return await asyncio.to_thread(self._handle.extend, max_tokens)
@@ -147,13 +147,14 @@ class AsyncClient:
         priority: int = 0,
         deadline: datetime | timedelta | None = None,
         idempotency_key: str | None = None,
+        strict_model: bool = False,
         **defaults: Any,
     ) -> AsyncBatch:
         """A plain iterable is read in another thread."""
         loop = asyncio.get_running_loop()
         if isinstance(requests, AsyncIterable):
             requests = _drain(requests, loop)
-        terms = Terms(priority, deadline)
+        terms = Terms(priority, deadline, strict_model=strict_model)
         # In one of the loop's threads it could starve the very source that it waits for.
         own_thread = ThreadPoolExecutor(1)
         stored = own_thread.submit(

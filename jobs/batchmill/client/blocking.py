@@ -55,13 +55,15 @@ class Client:
         priority: int = 0,
         deadline: datetime | timedelta | None = None,
         idempotency_key: str | None = None,
+        strict_model: bool = False,
         **defaults: Any,
     ) -> Batch:
         """Store a batch, whole or not at all.
 
         `model` overrides the requests' own; `defaults` fill the fields that they leave unset.
+        With `strict_model`, no other fingerprint takes over from the one that starts the batch.
         """
-        terms = Terms(priority, deadline)
+        terms = Terms(priority, deadline, strict_model=strict_model)
         stored = submitting.submit(
             self._connections, requests, model, defaults, name, terms, idempotency_key
         )

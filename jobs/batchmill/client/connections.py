@@ -2,6 +2,7 @@
 
 import logging
 import os
+import time
 from collections.abc import Iterable
 from typing import TYPE_CHECKING, Any, Self
 
@@ -15,6 +16,8 @@ if TYPE_CHECKING:
 
 logger = logging.getLogger(__name__)
 
+_PING_SECONDS = 5
+
 
 class Connections:
     """Opens each on first use. `batchmill run` never uses the broker, nor imports Celery."""
@@ -24,6 +27,8 @@ class Connections:
         self._broker_url = settings.broker_url
         self._by_process: dict[int, tuple[Broker, Poller]] = {}
         self._warned_of_broker = False
+        self._broker_fault: str | None = None
+        self._next_ping = 0.0
 
     @classmethod
     def checked(cls, **given: Any) -> Self:
@@ -58,10 +63,21 @@ class Connections:
                 self.broker.send_wake_up(model)
         except BrokerError as error:
             if not self._warned_of_broker:
-                logger.warning("%s; the work is stored, and starts when workers reach Redis", error)
+                logger.warning("%s; the work is stored, and workers find it by polling", error)
             self._warned_of_broker = True
         else:
             self._warned_of_broker = False
+
+    def broker_fault(self) -> str | None:
+        """Why Redis cannot be reached. An answer can take seconds, so it is kept for a while."""
+        if time.monotonic() >= self._next_ping:
+            try:
+                self.broker.check()
+                self._broker_fault = None
+            except BrokerError as error:
+                self._broker_fault = str(error)
+            self._next_ping = time.monotonic() + _PING_SECONDS
+        return self._broker_fault
 
     def _own(self) -> tuple["Broker", Poller]:
         """After a fork, the parent's are kept unused: to close them would cut the parent off."""

@@ -6,8 +6,10 @@ from typing import TYPE_CHECKING
 
 from batchmill.client import reading, waits
 from batchmill.client.connections import Connections
+from batchmill.errors import InputError
 from batchmill.result import BatchStatus, Result
 from batchmill.store.queue import controls, removal
+from batchmill.store.submit.redirect import retry_with_model
 from batchmill.store.submit.spool import ReplyClasses
 
 if TYPE_CHECKING:
@@ -33,11 +35,16 @@ class _Handle:
         """
         return controls.cancel(self._database, self.id)
 
-    def retry(self) -> int:
+    def retry(self, *, model: str | None = None, from_model: str | None = None) -> int:
         """Queue again what failed, was cancelled or expired, and return how many jobs that is.
 
-        Each goes on from the tokens that it has, with no deadline.
+        Each goes on from the tokens that it has, with no deadline. With `model`, those jobs and
+        the queued ones go to that model. Where a batch has several, `from_model` says whose.
         """
+        if model is not None:
+            return self._wake_workers(retry_with_model(self._database, self.id, model, from_model))
+        if from_model is not None:
+            raise InputError("--from-model needs --model, the model to give its jobs to")
         return self._wake_workers(controls.retry(self._database, self.id))
 
     def extend(self, max_tokens: int | None = None) -> int:

@@ -1,12 +1,13 @@
 """Read how stored work stands and what came of it, for both clients and the command line."""
 
+from dataclasses import replace
 from typing import TYPE_CHECKING
 
 from batchmill.client.connections import Connections
 from batchmill.exports.export import Export
 from batchmill.exports.flat import FlatTable
 from batchmill.record import Records
-from batchmill.result import BatchStatus, Result
+from batchmill.result import BatchStatus, Notice, Result
 from batchmill.store.queue import controls
 from batchmill.store.read import progress, results
 from batchmill.store.read.records import result_of
@@ -18,12 +19,41 @@ if TYPE_CHECKING:
 
 def batch_status(connections: Connections, batch_id: str) -> BatchStatus:
     controls.expire_overdue(connections.database, batch_id)
-    return progress.of_batch(connections.database, batch_id)
+    status = progress.of_batch(connections.database, batch_id)
+    if status.queued and not status.generating:
+        waiting = status.waiting + _redis_notices(connections, batch_id)
+        return status.model_copy(update={"waiting": waiting})
+    return status
+
+
+def job_status(connections: Connections, job_id: str) -> progress.JobStatus:
+    controls.expire_overdue(connections.database, job_id)
+    status = progress.of_job(connections.database, job_id)
+    if status.status == "queued":
+        return replace(status, waiting=status.waiting + _redis_notices(connections, job_id))
+    return status
 
 
 def overview(connections: Connections) -> progress.Overview:
     controls.expire_overdue(connections.database)
-    return progress.overview(connections.database)
+    found = progress.overview(connections.database)
+    stalled = [batch.id for batch in found.batches if batch.queued and not batch.generating]
+    if found.waiting or any(_needs_redis(connections, batch_id) for batch_id in stalled):
+        return replace(found, waiting=found.waiting + _redis_notices(connections))
+    return found
+
+
+def _needs_redis(connections: Connections, batch_or_job: str) -> bool:
+    return not any(p.private for p in controls.partitions_of(connections.database, batch_or_job))
+
+
+def _redis_notices(connections: Connections, batch_or_job: str | None = None) -> list[Notice]:
+    if batch_or_job and not _needs_redis(connections, batch_or_job):
+        return []
+    if (fault := connections.broker_fault()) is None:
+        return []
+    message = f"Redis is unreachable; running workers poll SQL, but no new one can start. {fault}"
+    return [Notice(code="redis_unreachable", message=message)]
 
 
 def typed(reply_classes: ReplyClasses, result: Result) -> Result:

@@ -4,7 +4,14 @@ from collections.abc import Iterable, Mapping
 from typing import Any
 
 from batchmill.client.connections import Connections
-from batchmill.request import RequestLike, check_defaults, parse_each, parse_request
+from batchmill.request import (
+    RequestLike,
+    check_defaults,
+    defaults_as_json,
+    parse_each,
+    parse_request,
+)
+from batchmill.result import Origin
 from batchmill.store.submit import submissions
 from batchmill.store.submit.spool import ReplyClasses, Spool, reply_classes_of
 from batchmill.store.submit.submissions import Terms
@@ -35,6 +42,7 @@ def submit(
 ) -> tuple[str, ReplyClasses]:
     defaults = check_defaults({**defaults, "model": model})
     with Spool() as spool:
+        spool.origin = Origin(defaults=defaults_as_json(defaults))
         parse_each(requests, spool.add, model=model, defaults=defaults)
         return submit_spool(connections, spool, name, terms, idempotency_key), spool.reply_classes
 

@@ -24,7 +24,8 @@ from batchmill.inputs.source import (
     read_prompt_lines,
 )
 from batchmill.layout import Layout
-from batchmill.request import Request
+from batchmill.request import Request, defaults_as_json
+from batchmill.result import Origin
 
 logger = logging.getLogger(__name__)
 
@@ -35,6 +36,7 @@ class RequestSink(Protocol):
     """Where a file's requests go. The store's `Spool` is one."""
 
     layout: Layout
+    origin: Origin
     counts: Counter[str]
     """The number of valid requests for each model."""
     invalid: int
@@ -77,9 +79,16 @@ class InputFile:
             **columns,
         )
         self._builder = RequestBuilder(self._mapping, model, defaults or {}, raw=raw)
+        self._origin = Origin(
+            file=_storable(self._name if path == STDIN else str(path.absolute())),
+            template=_storable(template),
+            system=_storable(system),
+            defaults=defaults_as_json(defaults or {}),
+        )
 
     def read(self, spool: RequestSink) -> None:
         faults: list[str] = []
+        spool.origin = self._origin
         spool.layout.source = None if self._path == STDIN else bytes(self._path.absolute())
         try:
             with closing(self._rows(spool.layout)) as rows:
@@ -134,3 +143,8 @@ class InputFile:
             name = str(number if own_id is None else own_id)
             spool.add_invalid(name, f"{row.place}: {fault}", cells)
         return fault
+
+
+def _storable(text: str | None) -> str | None:
+    """A command line may hold bytes that are not UTF-8."""
+    return text and text.encode(errors="replace").decode()

@@ -14,6 +14,7 @@ from batchmill.request.parsing import (
     RequestLike,
     UnknownFieldError,
     check_defaults,
+    defaults_as_json,
     parse_each,
     parse_request,
 )
@@ -29,6 +30,7 @@ __all__ = [
     "UnknownFieldError",
     "budget_of",
     "check_defaults",
+    "defaults_as_json",
     "foreign",
     "length_class",
     "parse_each",

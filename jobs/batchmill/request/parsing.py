@@ -88,13 +88,21 @@ def check_defaults(defaults: Mapping[str, Any]) -> dict[str, Any]:
     for name in ("messages", "prompt", "custom_id"):
         if name in defaults:
             raise InputError(f"{name}: belongs to each request, not to the whole batch")
+    checked = {**defaults, "response_format": _sample_with(defaults).response_format}
+    return {name: value for name, value in checked.items() if value is not None}
+
+
+def defaults_as_json(defaults: Mapping[str, Any]) -> dict[str, Any]:
+    shown = set(defaults) - {"model"}
+    return _sample_with(defaults).model_dump(mode="json", include=shown, exclude_none=True)
+
+
+def _sample_with(defaults: Mapping[str, Any]) -> Request:
     try:
-        sample = parse_request("", defaults=defaults)
+        return parse_request("", defaults=defaults)
     except InputError:
         # Some, such as `echo`, suit raw prompts alone.
-        sample = parse_request({"prompt": "-"}, defaults=defaults)
-    checked = {**defaults, "response_format": sample.response_format}
-    return {name: value for name, value in checked.items() if value is not None}
+        return parse_request({"prompt": "-"}, defaults=defaults)
 
 
 def _refusal(fault: ErrorDetails) -> InputError:

@@ -6,7 +6,6 @@ from typing import Any
 from sqlalchemy import Row
 
 from batchmill.attempt import Outcome, Reply, choice_seed
-from batchmill.record import exact_texts as exact_texts
 from batchmill.result import Usage
 
 # `choices` and `checkpoints` both hold these as they are.

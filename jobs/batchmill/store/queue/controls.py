@@ -9,6 +9,7 @@ from sqlalchemy import ColumnElement, Connection, delete, select, update
 
 from batchmill.attempt import OUT_OF_ROOM, Checkpoint, Reply
 from batchmill.errors import DatabasePermissionError, InputError
+from batchmill.record import exact_texts
 from batchmill.store.db import ids, replies
 from batchmill.store.db.clock import now
 from batchmill.store.db.database import Database
@@ -165,7 +166,7 @@ def reopen(change: Change, group: list[Locked], budget: int | None = None) -> No
         change.tally.add(
             partition_of[row.job_id], **{name: -count for name, count in counts.items()}
         )
-        reply = replies.reply_of(row, *replies.exact_texts(row))
+        reply = replies.reply_of(row, *exact_texts(row))
         if reply.tokens:
             reply = _unfinished(reply, budget)
             stretches.append(Checkpoint(row.job_id, 0, 0, 0, reply, *prompts[row.job_id]))

@@ -84,6 +84,7 @@ def add_job(
     # With no sort key, jobs enqueued alone run in the order in which they came.
     row = JobRow.of(request)._replace(sort_key=b"")
     idempotency = IdempotencyKey.of(idempotency_key, "job", row.content, terms.priority)
+    database.check("producer")
     if idempotency and (first := idempotency.find(database)):
         return first
     job_id = ids.new_job_id()
@@ -127,6 +128,7 @@ def add_batch(
             raise
         return found or (idempotency.find(database) if idempotency else None)
 
+    database.check("producer")
     if existing := earlier():
         return existing
     removal.sweep(database)
