@@ -113,8 +113,12 @@ class Shell:
         self._started.append(process)
         return process
 
+    def begin_worker(self, model, *arguments, **env):
+        return self.start("worker", "--model", model, "--threads", 1, *arguments, **env)
+
     def start_worker(self, model, *arguments, **env):
-        worker = self.start("worker", "--model", model, "--threads", 1, *arguments, **env)
+        """Returns once it is ready."""
+        worker = self.begin_worker(model, *arguments, **env)
         wait_until(lambda: "is ready" in worker.log.read_text() or worker.poll() is not None, 120)
         assert worker.poll() is None, worker.log.read_text()
         return worker

@@ -136,9 +136,11 @@ class _Server(ABC):
                 **ids,
             )
 
+    def log(self) -> str:
+        return (self._folder / "log").read_text(errors="replace")
+
     def _failure(self, what: str) -> RuntimeError:
-        log = (self._folder / "log").read_text(errors="replace")
-        return RuntimeError(f"{self.package} {what}. Its log ends:\n{log[-2000:]}")
+        return RuntimeError(f"{self.package} {what}. Its log ends:\n{self.log()[-2000:]}")
 
 
 class RedisServer(_Server):
@@ -179,7 +181,7 @@ class PostgresServer(_Server):
 
     def __init__(self, *, fsync: bool = False, disk: Path | None = None) -> None:
         super().__init__()
-        self._disk = disk
+        self._data = disk / "data" if disk else Path("data")
         self._fsync = fsync
         # % and @ break code that handles a URL as plain text.
         self._password = f"p%ss@{secrets.token_hex(16)}"
@@ -195,9 +197,6 @@ class PostgresServer(_Server):
     def drop_database(self, url: str) -> None:
         """Free a database's disk space, about 7 MB when empty, before the server's end."""
         self._execute(f"DROP DATABASE {urlsplit(url).path[1:]} WITH (FORCE)")
-
-    def _temp(self) -> Path:
-        return self._disk or super()._temp()
 
     def _url(self, name: str) -> str:
         return f"postgresql://batchmill:{quote(self._password, safe='')}@{HOST}:{self.port}/{name}"
@@ -217,7 +216,7 @@ class PostgresServer(_Server):
         initdb = self._spawn(
             [
                 self._program.with_name("initdb"),
-                "--pgdata=data",
+                f"--pgdata={self._data}",
                 "--username=batchmill",
                 f"--pwfile={password_file}",
                 "--auth=scram-sha-256",
@@ -242,7 +241,7 @@ class PostgresServer(_Server):
         return [
             self._program,
             "-D",
-            "data",
+            self._data,
             f"--listen_addresses={HOST}",
             f"--port={self.port}",
             "--unix_socket_directories=",
