@@ -11,7 +11,7 @@ from batchmill import Request
 from batchmill_worker.executor.llama import bindings
 from batchmill_worker.executor.llama.machine import usable_cores
 from batchmill_worker.executor.prompt.builder import PromptBuilder
-from batchmill_worker.executor.scheduling.prefix_cache import common_length
+from batchmill_worker.executor.scheduling.prefix_cache import common_prefix_length
 from benchmarks.engines import Run
 
 _PARALLEL = 64
@@ -26,7 +26,7 @@ def tokenize(model_path: Path, requests: list[Request]) -> list[array]:
 def prefix_tree(prompts: list[array]) -> int:
     """The number of distinct prefixes, which is the fewest tokens that can be prefilled."""
     pairs = pairwise(sorted(prompts))
-    shared = sum(common_length(a, b, min(len(a), len(b))) for a, b in pairs)
+    shared = sum(common_prefix_length(a, b, min(len(a), len(b))) for a, b in pairs)
     return sum(map(len, prompts)) - shared
 
 

@@ -9,7 +9,7 @@ from batchmill import Request
 from batchmill.request import length_class
 from batchmill_worker.executor.generation import Generation, Rules
 from batchmill_worker.executor.job import Job
-from batchmill_worker.executor.sampling.sampler import Sampler
+from batchmill_worker.executor.sampling.sampler import SamplingParams
 
 
 def made_up_logits(rows: int, vocabulary: int, slope: float) -> np.ndarray:
@@ -24,7 +24,7 @@ class FixedBackend:
 
     def __init__(self, logits: np.ndarray) -> None:
         self.slots = self.max_outputs = len(logits)
-        self.lull = Event()
+        self.gil_free = Event()
         self._logits = logits
         self.computed = 0
 
@@ -41,7 +41,7 @@ class FixedBackend:
     def truncate(self, slot, length):
         pass
 
-    def pack(self, spans):
+    def defragment(self, spans):
         pass
 
 
@@ -49,7 +49,7 @@ def make_job(name: int, prompt: list[int], pieces: list[bytes], length: int, **f
     """It ends after `length` tokens, whatever its budget."""
     request = Request(prompt=prompt, **fields)
     rules = Rules(pieces, room=2**20, max_tokens=request.max_tokens)
-    generation = _Ending(0, rules, Sampler.of(request, seed=name))
+    generation = _Ending(0, rules, SamplingParams.of(request, seed=name))
     generation.length = length
     job = Job((str(name), 1), array("i", prompt), [generation])
     job.length_class = length_class(request)

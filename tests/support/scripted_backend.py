@@ -9,7 +9,7 @@ import numpy as np
 from batchmill import Request
 from batchmill_worker.executor.generation import Generation, Rules
 from batchmill_worker.executor.job import Job
-from batchmill_worker.executor.sampling.sampler import Sampler
+from batchmill_worker.executor.sampling.sampler import SamplingParams
 
 VOCABULARY = 16
 PIECES = [f"{token:x}".encode() for token in range(VOCABULARY)]
@@ -34,7 +34,7 @@ class ScriptedBackend:
         self.slots, self.cells, self.has_state = slots, cells, not shares
         self.held = [[] for _ in range(slots)]
         self.steps, self.longest = [], 0
-        self.step_cost, self.lull = 4, Event()
+        self.step_cost, self.gil_free = 4, Event()
 
     @property
     def used(self):
@@ -69,7 +69,7 @@ class ScriptedBackend:
         assert length <= len(self.held[source])
         self.held[target] = self.held[source][:length]
 
-    def pack(self, spans):
+    def defragment(self, spans):
         for slot, start in spans:
             self.held[slot][start:] = [Cell(cell.token) for cell in self.held[slot][start:]]
 
@@ -79,9 +79,9 @@ class ScriptedBackend:
 
 
 def job(job_id, prompt, *, context, max_tokens=None, ends=False, n=1, priority=0, saved=()):
-    sampler = Sampler.of(Request(prompt="-", temperature=0))
+    params = SamplingParams.of(Request(prompt="-", temperature=0))
     rules = Rules(PIECES, context - len(prompt), max_tokens, end_tokens=[END] if ends else [])
-    generations = [Generation(index, rules, sampler) for index in range(n)]
+    generations = [Generation(index, rules, params) for index in range(n)]
     for reply in saved:
         generations[reply.index].resume(reply)
     return Job((str(job_id), 1), array("i", prompt), generations, priority)

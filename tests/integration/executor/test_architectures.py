@@ -91,7 +91,7 @@ def test_a_stem_serves_jobs_that_start_long_after_it_left_the_window(model):
     run_and_check(executor, model, [(STEM + "2", 15), (STEM[: WINDOW + 8] + "3", 15)])
 
 
-def test_jobs_that_outgrow_the_cache_are_set_aside_and_go_on_unchanged(model):
+def test_jobs_that_outgrow_the_cache_are_preempted_and_go_on_unchanged(model):
     executor = Executor(model, parallel=3, context=128, kv_cache=128)
     run_and_check(executor, model, [(STEM[:12] + end, 60) for end in "012"])
 
@@ -106,9 +106,9 @@ def test_a_job_that_is_withdrawn_goes_on_unchanged_from_its_checkpoints(model, p
     assert_greedy(model, STEM, outcome.replies[0], ENDS)
 
 
-def test_wrong_drafts_leave_no_trace(model, monkeypatch, steps):
+def test_wrong_draft_tokens_leave_no_trace(model, monkeypatch, steps):
     """Drafts are made from the slightest match, so most are wrong."""
-    monkeypatch.setattr(speculation, "_DOUBT", 0.3)
+    monkeypatch.setattr(speculation, "_MISMATCH_WEIGHT", 0.3)
     executor = Executor(model, parallel=2, context=256, kv_cache=512)
     steps.clear()
     jobs = [(STEM + letters(n, 3) + STEM[3:20], 4 * WINDOW) for n in range(2)]

@@ -39,7 +39,7 @@ def test_shared_prefixes_are_computed_once_and_long_prompts_in_chunks(tiny_model
         assert_greedy(tiny_model, prompt, outcome.replies[0], ENDS)
 
 
-def test_jobs_that_outgrow_the_cache_are_set_aside_and_resumed(tiny_model, steps):
+def test_jobs_that_outgrow_the_cache_are_preempted_and_resumed(tiny_model, steps):
     prompts = [letters(0, 10) + letters(n, 10) for n in range(1, 6)]
     executor = Executor(tiny_model, parallel=5, kv_cache=256)
     outcomes = executor.run([{"prompt": p} for p in prompts], max_tokens=150, ignore_eos=True)
@@ -101,13 +101,13 @@ def test_a_job_that_cannot_run_fails_alone_and_says_why(tiny_model):
 def test_a_quantized_cache_is_smaller_and_its_logprobs_stay_near(tmp_path):
     model = write_random_model(tmp_path / "m.gguf", width=128)
     request = {"prompt": letters(0, 60), "echo": True, "logprobs": 0, "max_tokens": 0}
-    scores, sizes = [], []
+    logprobs, sizes = [], []
     for kv_type in ("f16", "q8_0", "q4_0"):
         reply = Executor(model, kv_type=kv_type).reply(request)
-        scores.append(np.array(json.loads(reply.logprobs)["token_logprobs"][1:]))
+        logprobs.append(np.array(json.loads(reply.logprobs)["token_logprobs"][1:]))
         sizes.append(bindings.Model(model).footprint(kv_type).cell_bytes)
     assert sizes == [1024, 544, 288]
-    near, far = (abs(other - scores[0]).mean() for other in scores[1:])
+    near, far = (abs(other - logprobs[0]).mean() for other in logprobs[1:])
     assert 0 < near < 0.05 < far < 1
 
 
@@ -126,7 +126,7 @@ def test_no_step_exceeds_the_batch_size(tiny_model, steps):
 
 
 @pytest.mark.parametrize(("parallel", "batch_size"), [(3, 3), (3, 4), (128, 512), (256, 512)])
-def test_moving_cells_together_changes_no_reply(tiny_model, monkeypatch, parallel, batch_size):
+def test_defragmenting_changes_no_reply(tiny_model, monkeypatch, parallel, batch_size):
     loads, load = [], bindings.lib.llama_state_seq_set_data
     monkeypatch.setattr(
         bindings.lib, "llama_state_seq_set_data", lambda *a: loads.append(1) or load(*a)
@@ -142,7 +142,7 @@ def test_moving_cells_together_changes_no_reply(tiny_model, monkeypatch, paralle
 
 
 @pytest.mark.parametrize("fields", [{"n": 2}, {"echo": True, "logprobs": 0}], ids=str)
-def test_a_nan_does_not_fail_the_relatives_that_share_its_step(tmp_path, fields):
+def test_a_nan_does_not_fail_the_jobs_that_share_its_prefix_and_step(tmp_path, fields):
     model = write_random_model(tmp_path / "m.gguf", nan_token=Vocab().id(b"!"))
     prompts = [letters(0, 320) + letters(n, n) for n in (40, 41, 47, 33, 52)]
     prompts[2] += "!"

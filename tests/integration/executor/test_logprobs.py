@@ -46,7 +46,7 @@ def test_chat_logprobs_are_the_models_own_whatever_the_sampling(tiny_model, fiel
 
 
 @pytest.mark.parametrize("kind", ["llama-bpe", "gemma3", "qwen35"])
-def test_scoring_gives_every_prompt_tokens_logprob_and_shares_prefixes(tmp_path, kind, steps):
+def test_prompt_logprobs_cover_every_token_and_share_prefixes(tmp_path, kind, steps):
     model = WRITERS[kind](tmp_path / "m.gguf")
     stem = [5 + n * 7 % 200 for n in range(150)]
     prompts = [[*stem, last, 9] for last in (20, 21, 22)]
@@ -65,7 +65,7 @@ def test_scoring_gives_every_prompt_tokens_logprob_and_shares_prefixes(tmp_path,
         assert (reply.finish_reason, reply.tokens, outcome.prompt_tokens) == ("length", 0, 152)
 
 
-def test_a_prefix_that_was_computed_without_scores_is_scored_all_the_same(tiny_model):
+def test_a_prefix_that_was_computed_without_logprobs_gets_them_all_the_same(tiny_model):
     executor, prompt = Executor(tiny_model), list(range(50, 90))
     executor.reply({"prompt": prompt}, max_tokens=1)
     reply = executor.reply(
@@ -96,7 +96,7 @@ def test_echo_offsets_leave_out_what_the_tokenizer_put_in_front(tmp_path):
     assert found["text_offset"] == [0, 0, 1, 2]
 
 
-def test_nan_logits_in_a_scored_prompt_or_in_one_choice_fail_that_job_alone(tmp_path):
+def test_nan_logits_in_prompt_logprobs_or_in_one_choice_fail_that_job_alone(tmp_path):
     model = write_random_model(tmp_path / "m.gguf", nan_token=END_OF_TEXT)
     good = {"prompt": "ab", "max_tokens": 9, "ignore_eos": True}
     scored = {"prompt": "ab<|endoftext|>c", "echo": True, "logprobs": 1, "max_tokens": 0}

@@ -26,7 +26,7 @@ MODELS = {
     "control-tags": (Vocab(control=(*CONTROL, *TAGS), words=WORDS), THINKING),
     "channels": (Vocab(control=("<s>", "<|return|>", "<|call|>", *CHANNEL_TOKENS)), CHANNELS),
 }
-THINKERS = list(MODELS)[:3]
+TAGGED = list(MODELS)[:3]
 
 
 class Speaker:
@@ -71,7 +71,7 @@ def speakers(tmp_path_factory):
     return {kind: Speaker(folder, kind) for kind in MODELS}
 
 
-@pytest.fixture(params=THINKERS)
+@pytest.fixture(params=TAGGED)
 def speaker(request, speakers):
     return speakers[request.param]
 
@@ -80,11 +80,11 @@ def parts(reply):
     return reply.reasoning, reply.text, reply.finish_reason
 
 
-def test_thinking_goes_to_reasoning_and_is_counted(speaker):
-    thinking = "<think>\né <b>\n\n x\n</think>"
-    reply = speaker.say(thinking + "\n\nAé ")
+def test_reasoning_goes_to_reasoning_and_is_counted(speaker):
+    reasoning = "<think>\né <b>\n\n x\n</think>"
+    reply = speaker.say(reasoning + "\n\nAé ")
     assert parts(reply) == ("é <b>\n\n x", "Aé ", "stop")
-    assert reply.reasoning_tokens == len(speaker.tokens(thinking))
+    assert reply.reasoning_tokens == len(speaker.tokens(reasoning))
 
 
 def test_the_template_may_open_or_close_the_block_itself(speaker):
@@ -94,12 +94,12 @@ def test_the_template_may_open_or_close_the_block_itself(speaker):
 
 
 @pytest.mark.parametrize("text", ["B", "\n <t>", "<th"])
-def test_a_reply_with_no_thinking_is_exact(speaker, text):
+def test_a_reply_with_no_reasoning_is_exact(speaker, text):
     reply = speaker.say(text)
     assert (*parts(reply), reply.reasoning_tokens) == (None, text, "stop", 0)
 
 
-def test_a_reply_cut_off_while_thinking_is_length_with_no_text(speaker):
+def test_a_reply_cut_off_while_reasoning_is_length_with_no_text(speaker):
     reply = speaker.say("abcdef", reasoning_effort="high", max_tokens=4)
     assert (*parts(reply), reply.reasoning_tokens) == ("abcd", "", "length", 4)
 
@@ -111,7 +111,7 @@ def test_stop_strings_and_logprobs_are_for_the_answer(speaker):
     assert [token[-1] for token in tokens] == ["A", "c"]
 
 
-def test_a_tag_typed_by_the_user_opens_no_block_and_a_raw_prompt_is_never_parted(speakers):
+def test_a_tag_typed_by_the_user_opens_no_block_and_a_raw_prompt_is_never_split(speakers):
     speaker = speakers["user-defined-tags"]
     assert parts(speaker.say("B", "<think>")) == (None, "B", "stop")
     assert parts(speaker.say("<think>a</think>", {"prompt": "Q"}))[:2] == (None, "<think>a</think>")
@@ -144,7 +144,7 @@ def test_channel_names_reach_neither_text(speakers, text, expected):
 
 
 @pytest.mark.parametrize("kind", MODELS)
-def test_a_constraint_leaves_the_thinking_free_and_holds_the_answer(speakers, kind):
+def test_a_constraint_leaves_the_reasoning_free_and_holds_the_answer(speakers, kind):
     speaker = speakers[kind]
     opening, closing = ("<|channel|>analysis<|message|>", "<|end|>") if kind == "channels" else TAGS
     # Once it has thought, the model wants nothing but "x", which neither tags nor choices allow.
@@ -156,7 +156,7 @@ def test_a_constraint_leaves_the_thinking_free_and_holds_the_answer(speakers, ki
     assert parts(direct) == (None, "yes", "stop")
 
 
-def test_a_constrained_reply_cannot_stop_while_thinking(speaker):
+def test_a_constrained_reply_cannot_stop_while_reasoning(speaker):
     job = assignment(
         "Hi", reasoning_effort="high", guided_choice=["a"], logit_bias={EOS: 100}, max_tokens=9
     )

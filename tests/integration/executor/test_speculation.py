@@ -18,7 +18,7 @@ from tests.support.executors import Executor, token_ids
     ],
     ids=str,
 )
-def test_a_reply_is_the_same_with_and_without_drafts(tiny_model, steps, fields):
+def test_a_reply_is_the_same_with_and_without_speculation(tiny_model, steps, fields):
     request = {"prompt": "ab", "max_tokens": 150, "logit_bias": {101: 30, 102: 20}, **fields}
     replies, counts = [], []
     for drafts in (False, True):

@@ -1,16 +1,16 @@
 import pytest
 
-from batchmill_worker.executor.prompt.reasoning_format import ThinkingFormat, find_thinking_format
+from batchmill_worker.executor.prompt.reasoning_format import ReasoningFormat, find_reasoning_format
 from batchmill_worker.executor.prompt.template import ChatTemplate
 
-THINK = ThinkingFormat("<think>", "</think>", "\n\n")
+THINK = ReasoningFormat("<think>", "</think>", "\n\n")
 
 
 def template(reply, prompt=""):
-    """`reply` stands before an answer, with THOUGHT where the thinking goes."""
+    """`reply` stands before an answer, with REASONING where the thinking goes."""
     source = (
         "{% for m in messages %}<turn>{{ m.role }}:{% if m.role == 'assistant' %}"
-        + reply.replace("THOUGHT", "{{ m.reasoning }}")
+        + reply.replace("REASONING", "{{ m.reasoning }}")
         + "{% endif %}{{ m.content }}<end>"
         + "{% endfor %}{% if add_generation_prompt %}<turn>assistant:"
         + prompt
@@ -19,76 +19,76 @@ def template(reply, prompt=""):
     return ChatTemplate(source, "", "")
 
 
-def if_thought(text):
+def if_reasoning(text):
     return "{% if m.reasoning %}" + text + "{% endif %}"
 
 
-CHANNELS = template(if_thought("<to>self<say>THOUGHT<end><turn>assistant:") + "<to>user<say>")
+CHANNELS = template(if_reasoning("<to>self<say>REASONING<end><turn>assistant:") + "<to>user<say>")
 
 
 @pytest.mark.parametrize(
     ("chat_template", "expected"),
     [
-        (template(if_thought("<a:b>\nTHOUGHT\n</a:b>\n\n")), ("<a:b>", "</a:b>", "\n\n")),
-        (template("<mull>THOUGHT</mull>", "<mull></mull>"), ("<mull>", "</mull>")),
+        (template(if_reasoning("<a:b>\nREASONING\n</a:b>\n\n")), ("<a:b>", "</a:b>", "\n\n")),
+        (template("<mull>REASONING</mull>", "<mull></mull>"), ("<mull>", "</mull>")),
         (
-            template(if_thought("<ON>THOUGHT<OFF>") + "<TEXT>", "<ON>"),
+            template(if_reasoning("<ON>REASONING<OFF>") + "<TEXT>", "<ON>"),
             ("<ON>", "<OFF>", "<TEXT>", "<TEXT>"),
         ),
         (CHANNELS, ("<to>self<say>", "<end>", "<turn>assistant:<to>user<say>", "<to>user<say>")),
         (
-            template(if_thought(" self<say>THOUGHT<more>") + " user<say>"),
+            template(if_reasoning(" self<say>REASONING<more>") + " user<say>"),
             ("self<say>", "<more>", " user<say>", " user<say>"),
         ),
         (
-            template("<in>idea<.>THOUGHT<out>idea<.><in>text<.>", "<in>idea<.>"),
+            template("<in>idea<.>REASONING<out>idea<.><in>text<.>", "<in>idea<.>"),
             ("<in>idea<.>", "<out>idea<.>", "<in>text<.>"),
         ),
         (
-            template(if_thought("THOUGHT\nSo, then:\n"), "Let me see:\n"),
+            template(if_reasoning("REASONING\nSo, then:\n"), "Let me see:\n"),
             ("Let me see:", "So, then:", "\n"),
         ),
     ],
     ids=["tags", "always-there", "answer-header", "channels", "spaced", "spelled", "plain-words"],
 )
-def test_the_format_is_read_from_a_thought_in_the_history(chat_template, expected):
-    assert find_thinking_format(chat_template, []) == ThinkingFormat(*expected)
+def test_the_format_is_read_from_reasoning_in_the_history(chat_template, expected):
+    assert find_reasoning_format(chat_template, []) == ReasoningFormat(*expected)
 
 
-def test_special_tokens_of_any_spelling_can_mark_thinking():
-    found = find_thinking_format(template("◁THOUGHT▷¶", "◁"), ["◁", "▷", "¶"])
-    assert found == ThinkingFormat("◁", "▷", "¶")
+def test_special_tokens_of_any_spelling_can_mark_reasoning():
+    found = find_reasoning_format(template("◁REASONING▷¶", "◁"), ["◁", "▷", "¶"])
+    assert found == ReasoningFormat("◁", "▷", "¶")
 
 
-def test_known_tags_are_found_in_a_template_that_drops_thinking():
+def test_known_tags_are_found_in_a_template_that_drops_reasoning():
     switch = "{{ '<think></think>\\n\\n' if not enable_thinking }}"
-    assert find_thinking_format(template("", switch), ["[THINK]", "[/THINK]"]) == THINK
+    assert find_reasoning_format(template("", switch), ["[THINK]", "[/THINK]"]) == THINK
 
 
 def test_known_tags_are_found_in_the_vocabulary():
-    found = find_thinking_format(template(""), ["[THINK]", "[/THINK]"])
-    assert found == ThinkingFormat("[THINK]", "[/THINK]")
+    found = find_reasoning_format(template(""), ["[THINK]", "[/THINK]"])
+    assert found == ReasoningFormat("[THINK]", "[/THINK]")
 
 
 @pytest.mark.parametrize(
     "chat_template",
     [
         template(""),
-        template("THOUGHT"),
+        template("REASONING"),
         ChatTemplate("{% if %}", "", ""),
         ChatTemplate(None, "", ""),
     ],
     ids=["plain", "unmarked", "broken", "missing"],
 )
-def test_a_template_without_marked_thinking_has_no_format(chat_template):
-    assert find_thinking_format(chat_template, ["<turn>", "<end>"]) is None
+def test_a_template_without_marked_reasoning_has_no_format(chat_template):
+    assert find_reasoning_format(chat_template, ["<turn>", "<end>"]) is None
 
 
 @pytest.mark.parametrize(
     ("prompt", "continued", "expected"),
     [
         ("bot:", None, "undecided"),
-        ("bot:<think>\n", None, "thinking"),
+        ("bot:<think>\n", None, "reasoning"),
         ("bot:<think>\n\n</think>\n\n", None, "answer"),
         ("bot:</think>", None, "answer"),
         ("user:<think> bot:", None, "undecided"),
@@ -96,8 +96,8 @@ def test_a_template_without_marked_thinking_has_no_format(chat_template):
         ("bot:", "", "undecided"),
         ("bot:It is", "It is ", "answer"),
         ("bot:It is <think>", "It is <think>", "answer"),
-        ("bot:<think>Hm", "<think>Hm", "thinking"),
-        ("bot:<think>\nHm", "Hm", "thinking"),
+        ("bot:<think>Hm", "<think>Hm", "reasoning"),
+        ("bot:<think>\nHm", "Hm", "reasoning"),
         ("bot:<think>Hm</think>It", "<think>Hm</think>It", "answer"),
     ],
 )
@@ -106,7 +106,7 @@ def test_the_phase_follows_from_the_end_of_the_prompt(prompt, continued, expecte
 
 
 def test_a_closing_marker_that_also_ends_the_question_decides_nothing():
-    found = find_thinking_format(CHANNELS, [])
+    found = find_reasoning_format(CHANNELS, [])
     assert found.phase_after("<turn>user:<to>self<say><end>") == "undecided"
     assert found.phase_after("<turn>user:hi<end><turn>assistant:") == "undecided"
     assert found.phase_after("<turn>assistant:<to>user<say>", "") == "answer"

@@ -26,8 +26,10 @@ def noise(count, seed=0):
 
 @pytest.mark.parametrize("period", [1, 2, 7, 64, 300, LONGEST_BLOCK])
 def test_a_loop_is_ended_as_soon_as_it_is_long_enough(period):
-    lead = [1000, *noise(100), 1001]
-    assert ended_at(lead + noise(period, 1) * SPAN) == len(lead) + max(SPAN, REPEATS * period)
+    answer_start = [1000, *noise(100), 1001]
+    assert ended_at(answer_start + noise(period, 1) * SPAN) == len(answer_start) + max(
+        SPAN, REPEATS * period
+    )
 
 
 def test_a_loop_whose_block_repeats_itself_inside_is_found():

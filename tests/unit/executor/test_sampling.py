@@ -7,24 +7,24 @@ import pytest
 from batchmill import Request
 from batchmill_worker.executor.sampling import distribution
 from batchmill_worker.executor.sampling import sampler as sampling
-from batchmill_worker.executor.sampling.columns import top_tokens
 from batchmill_worker.executor.sampling.distribution import uniform
-from batchmill_worker.executor.sampling.sampler import Chooser, Sampler
+from batchmill_worker.executor.sampling.folded_logits import top_tokens
+from batchmill_worker.executor.sampling.sampler import Sampler, SamplingParams
 
 # A prime, so that the last row of the columns is not full.
 LOGITS = np.random.default_rng(1).normal(0, 2.5, 1511).astype(np.float32)
 
 
 def tokens(positions, seed=0, banned=(), logits=LOGITS, **fields):
-    sampler, row = Sampler.of(Request(prompt="-", **fields), banned, seed), logits.copy()
-    sampler.bias(row)
-    draws = [(sampler.filters, (seed, position)) for position in positions]
-    return Chooser(1).choose(np.broadcast_to(row, (len(draws), row.size)), draws)
+    params, row = SamplingParams.of(Request(prompt="-", **fields), banned, seed), logits.copy()
+    params.bias(row)
+    draws = [(params.filters, (seed, position)) for position in positions]
+    return Sampler(1).sample(np.broadcast_to(row, (len(draws), row.size)), draws)
 
 
 def expected_distribution(temperature=1, top_k=0, top_p=1, min_p=0, logit_bias=None):
-    scores = [float(x) + (logit_bias or {}).get(token, 0) for token, x in enumerate(LOGITS)]
-    ranked = sorted(((math.exp(s / temperature), t) for t, s in enumerate(scores)), reverse=True)
+    logits = [float(x) + (logit_bias or {}).get(token, 0) for token, x in enumerate(LOGITS)]
+    ranked = sorted(((math.exp(s / temperature), t) for t, s in enumerate(logits)), reverse=True)
     ranked = ranked[: top_k or None]
     total, mass, kept = sum(weight for weight, _ in ranked), 0, {}
     for weight, token in ranked:
@@ -78,10 +78,10 @@ def test_a_row_gets_the_same_token_alone_and_among_others_on_threads(monkeypatch
     logits = np.array([pick.permutation(LOGITS) for _ in range(40)])
     logits[[1, 6, 11, 16], 7] = math.nan
     kinds = [{"temperature": 0}, {}, {"top_k": 9}, {"top_p": 0.6}]
-    filters = [Sampler.of(Request(prompt="-", **fields)).filters for fields in kinds]
+    filters = [SamplingParams.of(Request(prompt="-", **fields)).filters for fields in kinds]
     draws = [None if row % 13 == 0 else (filters[row // 5 % 4], (row, 0)) for row in range(40)]
-    alone = [Chooser(1).choose(logits[row : row + 1], [draws[row]])[0] for row in range(40)]
-    assert Chooser(3).choose(logits, draws) == alone
+    alone = [Sampler(1).sample(logits[row : row + 1], [draws[row]])[0] for row in range(40)]
+    assert Sampler(3).sample(logits, draws) == alone
 
 
 @pytest.mark.parametrize(

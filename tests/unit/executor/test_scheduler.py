@@ -106,7 +106,7 @@ def test_a_step_has_equally_many_tokens_of_each_of_its_sequences():
     assert backend.steps == [[8]] * 6 + [[4, 4], [4]] + [[1, 1, 1]] * 2
 
 
-def test_relatives_behind_a_long_prefix_share_a_step_whatever_their_lengths():
+def test_sequences_with_one_long_prefix_share_a_step_whatever_their_lengths():
     backend, engine = make(4, 2000, batch_size=512)
     prompts = [[1] * 300 + [2 + n] * length for n, length in enumerate([5, 50, 20, 31])]
     engine.add(job(n, prompt, context=999, max_tokens=1) for n, prompt in enumerate(prompts))
@@ -137,7 +137,7 @@ def test_endless_short_jobs_do_not_starve_a_long_one():
     assert [outcome.job_id for outcome in drain(engine)].index("long") < 30
 
 
-def test_a_full_cache_sets_the_youngest_aside_and_keeps_its_count_of_cached_tokens():
+def test_a_full_cache_preempts_the_youngest_and_keeps_its_count_of_cached_tokens():
     backend, engine = make(2, 150)
     engine.add(job(n, [n + 1] * 10, context=150, max_tokens=100) for n in range(2))
     outcomes = drain(engine)
@@ -161,7 +161,7 @@ def test_large_budgets_stop_holding_others_back_once_replies_prove_short():
     assert max(map(len, backend.steps)) == 32
 
 
-def test_drafts_give_the_same_reply_in_fewer_steps():
+def test_speculation_gives_the_same_reply_in_fewer_steps():
     prompt, steps = [3, 1, 4, 1, 5, 9], {}
     for drafts in (False, True):
         backend, engine = make(1, 1000, drafts=drafts)

@@ -35,23 +35,23 @@ def test_the_opening_marker_is_read_from_the_template(source, specials, ends, ex
     assert markers(source, specials, ends).ending == expected
 
 
-def test_a_thinking_tag_in_the_reply_header_is_no_turn_marker():
+def test_a_reasoning_tag_in_the_reply_header_is_no_turn_marker():
     turn = "<t>{{ m.role }}{{ '<think></think>' if m.role == 'assistant' }}{{ m.content }}</s>"
     found = markers(template(turn, "<t>assistant"), ["<t>", "<think>", "</think>"], ["</s>"])
     assert found.ending == {"<t>"}
 
 
-def test_a_marker_that_is_used_inside_one_reply_is_spared():
+def test_a_marker_that_is_used_inside_one_reply_does_not_end_it():
     found = markers(CHANNELS, ["<|start|>", "<|end|>", "<|message|>"], ["<|return|>"])
     assert found.ending == set()
-    assert "<|start|>" in found.spared
+    assert "<|start|>" in found.inner
 
 
-def test_a_thinking_tag_that_is_the_first_marker_of_a_reply_does_not_end_it():
+def test_a_reasoning_tag_that_is_the_first_marker_of_a_reply_does_not_end_it():
     turn = "{{ m.role }}: {{ '<think></think>' if m.role == 'assistant' }}{{ m.content }}\n"
     found = markers(template(turn, "assistant: <think></think>"), ["<think>", "</think>"])
     assert found.ending == {"\nuser:"}
-    assert not found.spared
+    assert not found.inner
 
 
 @pytest.mark.parametrize("source", ["{{ raise_exception('no') }}", "{% if %}", None])

@@ -33,7 +33,7 @@ class Backend(Protocol):
     """The most rows of logits in one step."""
     step_cost: int
     """What a step costs before its first token, in tokens."""
-    lull: Event
+    gil_free: Event
     """Set while the model computes, when other threads can have the interpreter for free."""
     has_state: bool
     """Whether a slot holds a recurrent state, which cannot be wound back."""
@@ -53,7 +53,7 @@ class Backend(Protocol):
     def share(self, source: int, target: int, length: int) -> None:
         """Give the empty `target` the first `length` cells of `source`, without copying."""
 
-    def pack(self, spans: list[tuple[int, int]]) -> None:
+    def defragment(self, spans: list[tuple[int, int]]) -> None:
         """Where it helps, put each slot's cells from a position on together. None is shared."""
 
     def truncate(self, slot: int, length: int) -> None: ...

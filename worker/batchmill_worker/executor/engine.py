@@ -6,8 +6,8 @@ from batchmill.attempt import AttemptKey, Checkpoint, Outcome
 from batchmill_worker.executor.backend import Backend, Chunk, Logits
 from batchmill_worker.executor.errors import JobError
 from batchmill_worker.executor.job import Job
-from batchmill_worker.executor.sampling.sampler import Chooser, Draw
-from batchmill_worker.executor.scheduling.prefix_cache import Cache
+from batchmill_worker.executor.sampling.sampler import Draw, Sampler
+from batchmill_worker.executor.scheduling.prefix_cache import PrefixCache
 from batchmill_worker.executor.scheduling.scheduler import Scheduler
 from batchmill_worker.executor.scheduling.sequence import Sequence
 from batchmill_worker.executor.scheduling.speculation import draft
@@ -20,13 +20,13 @@ class Engine:
         self, backend: Backend, sizes: Sizes, *, prefix_reuse: bool = True, drafts: bool = True
     ) -> None:
         self._backend = backend
-        self.lull = backend.lull
+        self.lull = backend.gil_free
         # More sequences fill a step anyway, and a recurrent state cannot take a wrong guess back.
         self._most_to_draft = 2 * backend.step_cost if drafts and not backend.has_state else 0
-        self._cache = Cache(backend, sizes.kv_cache, reuse=prefix_reuse)
+        self._cache = PrefixCache(backend, sizes.kv_cache, reuse=prefix_reuse)
         policy = StepPolicy(backend, self._cache)
         self.scheduler = Scheduler(self._cache, policy, sizes.parallel)
-        self._chooser = Chooser(sizes.threads)
+        self._sampler = Sampler(sizes.threads)
         self.jobs: dict[AttemptKey, Job] = {}
         self.generated_tokens = 0
         self._ended: list[Outcome] = []
@@ -46,19 +46,19 @@ class Engine:
             chunks = [_chunk(sequence, count) for sequence, count in step]
             if (logits := self._backend.decode(chunks)) is not None:
                 break
-            self.scheduler.relieve()
+            self.scheduler.shrink()
             step = self.scheduler.schedule()
         self.scheduler.computed(step)
         askers: list[Sequence | None] = []
         for (sequence, _), chunk in zip(step, chunks, strict=True):
-            if sequence.job.is_scoring and sequence.slot >= 0:
+            if sequence.job.needs_prompt_logprobs and sequence.slot >= 0:
                 self._score(sequence, logits[len(askers) : len(askers) + chunk.outputs])
             if chunk.outputs:
                 askers += [None] * (chunk.outputs - 1) + [None if sequence.pending else sequence]
         self._advance(askers, logits)
         for sequence in filter(None, askers):
             self._finish_if_ended(sequence)
-        self._cache.pack_now_and_then([s.slot for s, _ in step if s.slot >= 0])
+        self._cache.defragment_if_due([s.slot for s, _ in step if s.slot >= 0])
         return self._ended
 
     def checkpoints(self) -> list[Checkpoint]:
@@ -80,7 +80,9 @@ class Engine:
         if len(step) > self._most_to_draft:
             return False
         backend, sequences = self._backend, [sequence for sequence, _ in step]
-        if any(sequence.pending > 1 or sequence.job.is_scoring for sequence in sequences):
+        if any(
+            sequence.pending > 1 or sequence.job.needs_prompt_logprobs for sequence in sequences
+        ):
             return False
         cells = min(backend.max_outputs, self._cache.cells - self._cache.used)
         # llama.cpp aborts on a position past a model's table of them.
@@ -116,9 +118,9 @@ class Engine:
         return is_running and sequence.tokens[sequence.computed :].tolist() == guess
 
     def _score(self, sequence: Sequence, rows: Logits) -> None:
-        assert sequence.job.scores
+        assert sequence.job.prompt_logprobs
         try:
-            sequence.job.scores.note(sequence.computed - len(rows), rows)
+            sequence.job.prompt_logprobs.record(sequence.computed - len(rows), rows)
         except JobError as error:
             self._fail(sequence.job, error)
 
@@ -131,13 +133,13 @@ class Engine:
                     draws[row] = sequence.generation.prepare(logits[row])
                 except JobError as error:
                     self._fail(sequence.job, error)
-        tokens = self._chooser.choose(logits, draws)
+        tokens = self._sampler.sample(logits, draws)
         for row, sequence in enumerate(askers):
             # Another of its job's choices may have failed.
             if sequence and (generation := sequence.generation) and sequence.slot >= 0:
                 try:
                     self.generated_tokens += generation.advance(tokens[row], logits[row])
-                    sequence.catch_up()
+                    sequence.sync_tokens()
                 except JobError as error:
                     self._fail(sequence.job, error)
 
@@ -150,8 +152,8 @@ class Engine:
 
     def _fail(self, job: Job, error: JobError) -> None:
         # A NaN may have come from a relative in the same step: attention weighs it with zero.
-        if error.failure.code == "invalid_logits" and not job.is_apart:
-            self.scheduler.start_apart(job)
+        if error.failure.code == "invalid_logits" and not job.is_isolated:
+            self.scheduler.restart_isolated(job)
         else:
             self.scheduler.drop({job}, failed=True)
             self._ended.append(self._forget(job).outcome(error.failure))
@@ -165,5 +167,5 @@ class Engine:
 
 def _chunk(sequence: Sequence, count: int) -> Chunk:
     start = sequence.computed
-    outputs = count if sequence.job.is_scoring else int(count == sequence.pending)
+    outputs = count if sequence.job.needs_prompt_logprobs else int(count == sequence.pending)
     return Chunk(sequence.slot, start, sequence.tokens[start : start + count], outputs)

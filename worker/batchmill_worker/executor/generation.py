@@ -12,13 +12,13 @@ import numpy as np
 from batchmill.attempt import OUT_OF_ROOM, Reply
 from batchmill.result import FinishReason, StopCause
 from batchmill_worker.executor.backend import Logits
-from batchmill_worker.executor.output.reasoning import Splitter
+from batchmill_worker.executor.output.reasoning_parser import ReasoningParser
 from batchmill_worker.executor.output.repetition import RepetitionGuard
 from batchmill_worker.executor.output.transcript import Transcript
 from batchmill_worker.executor.sampling.constraint import Constraint, keep_only
-from batchmill_worker.executor.sampling.logprobs import score
+from batchmill_worker.executor.sampling.logprobs import logprob_record
 from batchmill_worker.executor.sampling.penalties import Penalties
-from batchmill_worker.executor.sampling.sampler import Draw, Sampler, check_finite
+from batchmill_worker.executor.sampling.sampler import Draw, SamplingParams, check_finite
 
 
 @dataclass(frozen=True, slots=True)
@@ -49,27 +49,27 @@ class Generation:
         self,
         index: int,
         rules: Rules,
-        sampler: Sampler,
+        params: SamplingParams,
         penalties: Penalties | None = None,
         constraint: Constraint | None = None,
-        splitter: Splitter | None = None,
+        parser: ReasoningParser | None = None,
     ) -> None:
         self.index = index
         self.rules = rules
-        self.sampler = sampler
+        self.params = params
         self._penalties = penalties
         self._constraint = constraint
         self._guard = RepetitionGuard() if rules.guard else None
         self._looping = False
         stops = [*rules.end_strings, *rules.stops]
-        self.transcript = Transcript(rules.pieces, stops, splitter, rules.echo)
+        self.transcript = Transcript(rules.pieces, stops, parser, rules.echo)
         self.tokens = array("i")
-        self.scores = bytearray()
+        self.logprobs = bytearray()
         self.stop_cause: StopCause | None = None
         self._finish_reason: FinishReason | None = None
         self._held_back = 0
-        self._own_logits: Logits | None = None
-        self.saved_tokens = self._saved_scores = 0
+        self._raw_logits: Logits | None = None
+        self.saved_tokens = self._saved_logprobs = 0
 
     @property
     def tokens_left(self) -> int:
@@ -79,10 +79,10 @@ class Generation:
         """Go on from checkpoints. All of them are kept, even past this executor's context."""
         for token in np.frombuffer(saved.token_ids, "<i4").tolist():
             self._take(token)
-        self.scores += saved.scores
+        self.logprobs += saved.scores
         if saved.stop_cause:
             self._end(saved.stop_cause)
-        self.stretch()
+        self.take_delta()
 
     def start(self) -> None:
         """Go as far as is possible without the model."""
@@ -92,43 +92,43 @@ class Generation:
 
     def prepare(self, logits: Logits) -> Draw:
         """Apply bias, penalties and constraints to `logits`, and say how to draw from them."""
-        position, sampler = len(self.tokens), self.sampler
+        position, params = len(self.tokens), self.params
         if self.rules.top_logprobs is not None:
-            self._own_logits = logits.copy()
-        sampler.bias(logits)
+            self._raw_logits = logits.copy()
+        params.bias(logits)
         if self._penalties:
             self._penalties.apply(logits)
         if position < self.rules.min_tokens:
             logits[list(self.rules.end_tokens)] = -np.inf
         if self._constraint:
             self._restrict(self._constraint, logits)
-        return sampler.filters, (sampler.seed, position)
+        return params.filters, (params.seed, position)
 
     def advance(self, token: int, logits: Logits) -> int:
         """Add the token drawn from the prepared `logits`, and those it forces. Counts them."""
         before = len(self.tokens)
         if not math.isfinite(logit := logits[token]):
             check_finite(float(logit), f" at token {before + 1}")
-        if self._own_logits is not None:
-            self.scores += score(self._own_logits, token, self.rules.top_logprobs or 0)
-            self._own_logits = None
+        if self._raw_logits is not None:
+            self.logprobs += logprob_record(self._raw_logits, token, self.rules.top_logprobs or 0)
+            self._raw_logits = None
         self._take(token)
         self._check_limits()
         if self._constraint:
             self._take_forced()
         return len(self.tokens) - before
 
-    def stretch(self) -> Reply:
+    def take_delta(self) -> Reply:
         """What is new since the last one."""
-        stretch = self._reply(*self.transcript.stretch(), self.saved_tokens, self._saved_scores)
-        self.saved_tokens, self._saved_scores = len(self.tokens), len(self.scores)
-        return stretch
+        delta = self._reply(*self.transcript.take_delta(), self.saved_tokens, self._saved_logprobs)
+        self.saved_tokens, self._saved_logprobs = len(self.tokens), len(self.logprobs)
+        return delta
 
     def reply(self) -> Reply:
         return self._reply(*self.transcript.whole(), 0, 0)
 
-    def _reply(self, text: str, reasoning: str | None, tokens: int, scores: int) -> Reply:
-        splitter = self.transcript.splitter
+    def _reply(self, text: str, reasoning: str | None, tokens: int, logprobs: int) -> Reply:
+        parser = self.transcript.parser
         return Reply(
             text=text,
             token_ids=np.asarray(self.tokens[tokens:], "<i4").tobytes(),
@@ -136,24 +136,24 @@ class Generation:
             stop_cause=self.stop_cause,
             index=self.index,
             reasoning=reasoning,
-            reasoning_tokens=splitter.tokens if splitter else 0,
+            reasoning_tokens=parser.tokens if parser else 0,
             held_back=self._held_back,
-            scores=bytes(self.scores[scores:]),
+            scores=bytes(self.logprobs[logprobs:]),
         )
 
     def _restrict(self, constraint: Constraint, logits: Logits) -> None:
-        splitter = self.transcript.splitter
+        parser = self.transcript.parser
         if constraint.is_complete and self.transcript.in_answer:
             logits.fill(-np.inf)
             logits[constraint.grammar.tokenizer.eos_token] = 0
-        elif splitter is None or splitter.phase == "answer":
+        elif parser is None or parser.phase == "answer":
             constraint.restrict(logits)
-        elif splitter.phase == "thinking":
+        elif parser.phase == "reasoning":
             logits[list(self.rules.end_tokens)] = -np.inf
-        elif splitter.may_answer:
-            constraint.restrict(logits, also=splitter.next_tokens())
+        elif parser.may_answer:
+            constraint.restrict(logits, also=parser.next_tokens())
         else:
-            keep_only(logits, splitter.next_tokens())
+            keep_only(logits, parser.next_tokens())
 
     def _take_forced(self) -> None:
         """A forced token needs no logits, unless its logprob is wanted."""
@@ -173,18 +173,18 @@ class Generation:
         self.tokens.append(token)
         transcript = self.transcript
         if token in self.rules.end_tokens:
-            if splitter := transcript.splitter:
-                splitter.count_end_token()
+            if parser := transcript.parser:
+                parser.count_end_token()
             return
         if constraint := self._constraint:
-            splitter = transcript.splitter
-            if splitter and splitter.may_answer and constraint.allows(token):
-                splitter.phase = "answer"
+            parser = transcript.parser
+            if parser and parser.may_answer and constraint.allows(token):
+                parser.phase = "answer"
             if transcript.in_answer:
                 constraint.advance(token)
         transcript.push(token, may_stop=len(self.tokens) > self.rules.min_tokens)
         if self._penalties:
-            self._penalties.note(token)
+            self._penalties.record(token)
         if self._guard:
             self._looping = self._guard.is_looping(self.tokens)
 

@@ -16,12 +16,12 @@ from batchmill_worker.executor.errors import JobError
 from batchmill_worker.executor.generation import Generation, Rules
 from batchmill_worker.executor.job import Job
 from batchmill_worker.executor.output import logprobs_json
-from batchmill_worker.executor.output.reasoning import Splitter, Tags
+from batchmill_worker.executor.output.reasoning_parser import ReasoningParser, ReasoningTags
 from batchmill_worker.executor.prompt.builder import Prompt, PromptBuilder
 from batchmill_worker.executor.sampling.constraint import Constraint, Grammars
-from batchmill_worker.executor.sampling.logprobs import PromptScores
+from batchmill_worker.executor.sampling.logprobs import PromptLogprobs
 from batchmill_worker.executor.sampling.penalties import Penalties, has_penalties
-from batchmill_worker.executor.sampling.sampler import Sampler
+from batchmill_worker.executor.sampling.sampler import SamplingParams
 
 if TYPE_CHECKING:
     from batchmill_worker.executor.llama.bindings import Vocabulary
@@ -41,16 +41,16 @@ class Intake:
         self._vocabulary = vocabulary
         self._context = context
         self._prompts = PromptBuilder(vocabulary, chat_template)
-        markers, thinking = self._prompts.markers, self._prompts.thinking
+        markers, reasoning = self._prompts.markers, self._prompts.reasoning
         specials = {text: token.id for text, token in vocabulary.specials.items()}
         self._end_tokens = vocabulary.end_tokens | {
             specials[text] for text in markers.ending if text in specials
         }
         self._end_strings = sorted(markers.ending - specials.keys())
         self._pieces = vocabulary.pieces()
-        for text in markers.spared & specials.keys():
+        for text in markers.inner & specials.keys():
             self._pieces[specials[text]] = b""
-        self._tags = Tags(thinking, specials, self._pieces) if thinking else None
+        self._tags = ReasoningTags(reasoning, specials, self._pieces) if reasoning else None
         self._grammars = Grammars(
             self._pieces,
             sorted(self._end_tokens, key=lambda token: (token != vocabulary.eos, token)),
@@ -78,9 +78,9 @@ class Intake:
         request = self._request(assignment.body)
         prompt = self._prompts.build(request, assignment.created_at)
         rules = self._rules(request, prompt, assignment.budget or budget_of(request))
-        is_scored = request.echo and rules.top_logprobs is not None
+        has_prompt_logprobs = request.echo and rules.top_logprobs is not None
         # What a worker with more context has made is kept, and ends as `context`.
-        if rules.room < (rules.max_tokens != 0) and (is_scored or not assignment.saved):
+        if rules.room < (rules.max_tokens != 0) and (has_prompt_logprobs or not assignment.saved):
             raise JobError(
                 "context_length_exceeded",
                 f"the prompt has {len(prompt.tokens)} tokens, which leaves no room for a reply in "
@@ -102,7 +102,9 @@ class Intake:
         if rules.top_logprobs is not None:
             write = logprobs_json.of_chat if request.messages else logprobs_json.of_completion
             job.logprobs = partial(write, self._spell)
-            job.scores = PromptScores(prompt.tokens, rules.top_logprobs) if request.echo else None
+            job.prompt_logprobs = (
+                PromptLogprobs(prompt.tokens, rules.top_logprobs) if request.echo else None
+            )
         return job
 
     def _rules(self, request: Request, prompt: Prompt, budget: int | None) -> Rules:
@@ -125,7 +127,7 @@ class Intake:
         self, request: Request, prompt: Prompt, rules: Rules, seed: int
     ) -> list[Generation]:
         ignored = self._end_tokens - set(request.stop_token_ids or ()) if request.ignore_eos else ()
-        sampler = Sampler.of(request, [*self._vocabulary.suppressed, *ignored])
+        params = SamplingParams.of(request, [*self._vocabulary.suppressed, *ignored])
         structure = structure_of(request)
         grammar = self._grammars.compile(structure) if structure else None
         used = np.unique(prompt.tokens).astype(np.intp) if has_penalties(request) else None
@@ -134,10 +136,10 @@ class Intake:
             Generation(
                 index,
                 rules,
-                replace(sampler, seed=choice_seed(seed, index)),
+                replace(params, seed=choice_seed(seed, index)),
                 None if used is None else Penalties(request, used),
                 Constraint(grammar) if grammar else None,
-                Splitter(tags, prompt.phase, strict=bool(grammar)) if tags else None,
+                ReasoningParser(tags, prompt.phase, strict=bool(grammar)) if tags else None,
             )
             for index in range(request.n or 1)
         ]

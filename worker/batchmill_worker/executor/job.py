@@ -9,7 +9,7 @@ from dataclasses import dataclass, replace
 from batchmill.attempt import AttemptKey, Checkpoint, Outcome, Reply
 from batchmill.result import Failure
 from batchmill_worker.executor.generation import Generation
-from batchmill_worker.executor.sampling.logprobs import PromptScores
+from batchmill_worker.executor.sampling.logprobs import PromptLogprobs
 
 
 @dataclass(slots=True, eq=False)
@@ -21,20 +21,22 @@ class Job:
     cached_tokens: int | None = None
     """The part of the prompt that was found in the cache at the first admission."""
     length_class: int = 0
-    is_apart: bool = False
+    is_isolated: bool = False
     """It takes no cells of other jobs, and attends over none."""
-    scores: PromptScores | None = None
+    prompt_logprobs: PromptLogprobs | None = None
     logprobs: Callable[[Job, Generation], str] | None = None
     """Writes a finished choice's logprobs as JSON."""
 
     @property
-    def is_scoring(self) -> bool:
-        return self.scores is not None and not self.scores.is_complete
+    def needs_prompt_logprobs(self) -> bool:
+        return self.prompt_logprobs is not None and not self.prompt_logprobs.is_complete
 
     @property
     def is_done(self) -> bool:
         # The last choices are the last to start.
-        return all(g.stop_cause for g in reversed(self.generations)) and not self.is_scoring
+        return (
+            all(g.stop_cause for g in reversed(self.generations)) and not self.needs_prompt_logprobs
+        )
 
     def checkpoints(self) -> list[Checkpoint]:
         """What is new since the last ones."""
@@ -43,7 +45,7 @@ class Job:
                 *self.key,
                 token_start=generation.saved_tokens,
                 text_start=generation.transcript.saved_characters,
-                stretch=generation.stretch(),
+                stretch=generation.take_delta(),
                 prompt_tokens=len(self.prompt),
                 cached_tokens=self.cached_tokens,
             )

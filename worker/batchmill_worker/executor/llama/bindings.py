@@ -250,10 +250,10 @@ class Context:
         self.has_state = model.has_state
         self.slots = slots_for(sizes.parallel, self.has_state)
         self.max_outputs: int = min(max(self.slots, _MIN_OUTPUTS), params.n_batch)
-        # On a GPU, `pack` would make a transfer of each cell. It needs a slot to itself.
-        self._packs = not model.on_gpu and self.slots < min(MAX_SLOTS, params.n_batch)
-        self._packs &= not (self.has_state or lib.llama_model_n_swa(model.handle))
-        params.n_seq_max = self.slots + self._packs
+        # On a GPU, `defragment` would make a transfer of each cell. It needs a slot to itself.
+        self._defragments = not model.on_gpu and self.slots < min(MAX_SLOTS, params.n_batch)
+        self._defragments &= not (self.has_state or lib.llama_model_n_swa(model.handle))
+        params.n_seq_max = self.slots + self._defragments
         params.n_outputs_max = max(self.max_outputs, params.n_seq_max)
         params.n_threads = params.n_threads_batch = sizes.threads
         params.kv_unified = True
@@ -273,17 +273,17 @@ class Context:
             raise SetupError("it is an embedding model, and generates no text")
         self._batch = lib.llama_batch_ext_init(self._handle)
         self.step_cost = _GPU_STEP_COST if model.on_gpu else _CPU_STEP_COST
-        self.lull = threading.Event()
+        self.gil_free = threading.Event()
         self._vocabulary_size = model.vocabulary.size
         self.batch_size: int = lib.llama_n_batch(self._handle)
         # A broken device or build must fail here, and not be blamed on one job after another.
         self.decode([Chunk(0, 0, [0], outputs=0)])
         lib.llama_synchronize(self._handle)
-        if self._packs:
+        if self._defragments:
             # Only in a plain cache is a cell the keys and values of one token, and nothing else.
             plain = model.footprint(sizes.kv_type).cell_bytes
             headers = _STATE_HEADER_BYTES * (1 + lib.llama_model_n_layer(model.handle))
-            self._packs = 0 <= self.state_bytes(0) - plain <= headers
+            self._defragments = 0 <= self.state_bytes(0) - plain <= headers
         self.truncate(0, 0)
 
     def decode(self, chunks: list[Chunk]) -> Logits | None:
@@ -297,11 +297,11 @@ class Context:
                 lib.llama_batch_ext_set_output_logits(batch, output, True)
             rows += chunk.outputs
         _errors.clear()
-        self.lull.set()
+        self.gil_free.set()
         code = lib.llama_process(self._handle, lib.LLAMA_PROCESS_TYPE_DECODE, batch)
         # This is where a GPU is waited for.
         logits = lib.llama_get_logits(self._handle) if rows and not code else None
-        self.lull.clear()
+        self.gil_free.clear()
         if code == _NO_ROOM:
             return None
         if code:
@@ -319,9 +319,9 @@ class Context:
         span = (-1, -1) if self.has_state else (0, length)
         lib.llama_memory_seq_cp(self._memory, source, target, *span)
 
-    def pack(self, spans: list[tuple[int, int]]) -> None:
+    def defragment(self, spans: list[tuple[int, int]]) -> None:
         """Cells that are saved and loaded again take the first free places, one after another."""
-        if not self._packs:
+        if not self._defragments:
             return
         saved, spare = [], self.slots
         for slot, start in spans:

@@ -16,7 +16,7 @@ from batchmill_worker.executor.sampling.logprobs import record_type
 Spell = Callable[[int], bytes]
 
 
-class _Scored(NamedTuple):
+class _Entry(NamedTuple):
     token: int
     offset: int
     """In characters, in the choice's text."""
@@ -25,12 +25,15 @@ class _Scored(NamedTuple):
 
 
 def of_chat(spell: Spell, _job: Job, generation: Generation) -> str:
-    def entry(token: int, logprob: float | None) -> dict[str, Any]:
+    def describe(token: int, logprob: float | None) -> dict[str, Any]:
         return {"token": _name(spell(token)), "logprob": logprob, "bytes": list(spell(token))}
 
     content = [
-        {**entry(scored.token, scored.logprob), "top_logprobs": [entry(*top) for top in scored.top]}
-        for scored in _answer(generation)
+        {
+            **describe(entry.token, entry.logprob),
+            "top_logprobs": [describe(*top) for top in entry.top],
+        }
+        for entry in _answer(generation)
     ]
     return _compact({"content": content, "refusal": None})
 
@@ -39,33 +42,33 @@ def of_completion(spell: Spell, job: Job, generation: Generation) -> str:
     def name(token: int) -> str:
         return _name(spell(token), "bytes:")
 
-    def likeliest(scored: _Scored) -> dict[str, float] | None:
+    def likeliest(entry: _Entry) -> dict[str, float] | None:
         """With the token itself. Of two that are spelt alike, the likelier stands."""
-        if scored.logprob is None:
+        if entry.logprob is None:
             return None
         found: dict[str, float] = {}
-        for token, logprob in (*scored.top, (scored.token, scored.logprob)):
+        for token, logprob in (*entry.top, (entry.token, entry.logprob)):
             found.setdefault(name(token), logprob)
         return found
 
     tokens = [*_prompt(spell, job, generation), *_answer(generation)]
     return _compact(
         {
-            "tokens": [name(scored.token) for scored in tokens],
-            "token_logprobs": [scored.logprob for scored in tokens],
-            "top_logprobs": [likeliest(scored) for scored in tokens],
-            "text_offset": [scored.offset for scored in tokens],
+            "tokens": [name(entry.token) for entry in tokens],
+            "token_logprobs": [entry.logprob for entry in tokens],
+            "top_logprobs": [likeliest(entry) for entry in tokens],
+            "text_offset": [entry.offset for entry in tokens],
         }
     )
 
 
-def _prompt(spell: Spell, job: Job, generation: Generation) -> Iterator[_Scored]:
-    if job.scores is None:
+def _prompt(spell: Spell, job: Job, generation: Generation) -> Iterator[_Entry]:
+    if job.prompt_logprobs is None:
         return
-    records = [(None, []), *_records(job.scores.records, generation)]
+    records = [(None, []), *_records(job.prompt_logprobs.records, generation)]
     offsets = _offsets_in(generation.rules.echo, map(spell, job.prompt))
     for token, offset, record in zip(job.prompt, offsets, records, strict=True):
-        yield _Scored(token, offset, *record)
+        yield _Entry(token, offset, *record)
 
 
 def _offsets_in(text: str, pieces: Iterable[bytes]) -> Iterator[int]:
@@ -80,22 +83,22 @@ def _offsets_in(text: str, pieces: Iterable[bytes]) -> Iterator[int]:
         offset += len(part) * text.startswith(part, offset)
 
 
-def _answer(generation: Generation) -> Iterator[_Scored]:
+def _answer(generation: Generation) -> Iterator[_Entry]:
     """The tokens of the text: no thinking, no end token, and none that a stop string removed."""
     rules, transcript = generation.rules, generation.transcript
-    lead, shown = transcript.lead, []
+    answer_start, shown = transcript.answer_start, []
     for token, record in zip(
-        generation.tokens, _records(generation.scores, generation), strict=True
+        generation.tokens, _records(generation.logprobs, generation), strict=True
     ):
         piece = rules.pieces[token]
-        if piece[lead:] and token not in rules.end_tokens:
-            shown.append((token, piece[lead:], record))
-        lead = max(0, lead - len(piece))
+        if piece[answer_start:] and token not in rules.end_tokens:
+            shown.append((token, piece[answer_start:], record))
+        answer_start = max(0, answer_start - len(piece))
     end = len(transcript.text())
     offsets = _offsets((piece for _, piece, _ in shown), len(rules.echo))
     for (token, _, record), offset in zip(shown, offsets, strict=True):
         if offset < end:
-            yield _Scored(token, offset, *record)
+            yield _Entry(token, offset, *record)
 
 
 def _records(

@@ -9,7 +9,7 @@ LONGEST_BLOCK = 2048
 # written this many times running, over at least this many tokens.
 REPEATS, SPAN = 4, 256
 # A stretch of this length that was seen before suggests the block.
-_CLUE = 24
+_NGRAM = 24
 
 
 class RepetitionGuard:
@@ -22,13 +22,13 @@ class RepetitionGuard:
 
     def is_looping(self, tokens: array[int]) -> bool:
         """To be called once for each token, with `tokens` ending in it."""
-        end, clue = len(tokens), tokens[-_CLUE:].tobytes()
+        end, ngram = len(tokens), tokens[-_NGRAM:].tobytes()
         if self._period and tokens[-1] == tokens[-1 - self._period]:
             self._matched += 1
         else:
-            period = end - (self._recent.get(clue) or self._older.get(clue, end))
-            self._period, self._matched = period if period <= LONGEST_BLOCK else 0, _CLUE
+            period = end - (self._recent.get(ngram) or self._older.get(ngram, end))
+            self._period, self._matched = period if period <= LONGEST_BLOCK else 0, _NGRAM
         if end % LONGEST_BLOCK == 0:
             self._older, self._recent = self._recent, {}
-        self._recent[clue] = end
+        self._recent[ngram] = end
         return self._matched + self._period >= max(REPEATS * self._period, SPAN)

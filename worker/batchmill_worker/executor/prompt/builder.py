@@ -12,7 +12,7 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 from batchmill.request import Request, structure_of
 from batchmill_worker.executor.errors import JobError
 from batchmill_worker.executor.prompt.markers import any_of, find_turn_markers
-from batchmill_worker.executor.prompt.reasoning_format import Phase, find_thinking_format
+from batchmill_worker.executor.prompt.reasoning_format import Phase, find_reasoning_format
 from batchmill_worker.executor.prompt.template import ChatTemplate
 
 if TYPE_CHECKING:
@@ -38,8 +38,8 @@ class PromptBuilder:
         specials = vocabulary.specials
         ends = [text for text, token in specials.items() if token.id in vocabulary.end_tokens]
         self.markers = find_turn_markers(self._template, specials, ends)
-        self.thinking = find_thinking_format(self._template, specials)
-        turns = self.markers.ending | self.markers.spared
+        self.reasoning = find_reasoning_format(self._template, specials)
+        turns = self.markers.ending | self.markers.inner
         guarded = [text for text, token in specials.items() if token.is_control or text in turns]
         self._guarded = re.compile(f"({any_of(guarded)})")
         # llama.cpp matches these even in plain text, unless it is cut inside them.
@@ -102,10 +102,10 @@ class PromptBuilder:
             tokens = self._tokenize_with_stand_ins(text, {v: k for k, v in stand_ins.items()})
         else:
             tokens = self._vocabulary.tokenize(text, parse_special=True)
-        if self.thinking is None:
+        if self.reasoning is None:
             return Prompt(tokens)
         last = messages[-1]["content"] if continued else None
-        return Prompt(tokens, self.thinking.phase_after(text, last))
+        return Prompt(tokens, self.reasoning.phase_after(text, last))
 
     def _tokenize_with_stand_ins(self, text: str, typed: dict[str, str]) -> array[int]:
         """Split at the template's own special tokens, as llama.cpp would have."""

@@ -4,12 +4,12 @@ import re
 from collections.abc import Collection, Iterable
 from dataclasses import dataclass
 
-from batchmill_worker.executor.prompt.reasoning_format import find_thinking_format
+from batchmill_worker.executor.prompt.reasoning_format import find_reasoning_format
 from batchmill_worker.executor.prompt.template import (
     ANSWER,
     FOLLOW_UP,
     QUESTION,
-    THOUGHT,
+    REASONING,
     ChatTemplate,
     between,
 )
@@ -22,7 +22,7 @@ _TAG = r"<[^<>\s]+>|\[[A-Z_/]+\]"
 class TurnMarkers:
     ending: frozenset[str] = frozenset()
     """Open a new turn, and so end a reply."""
-    spared: frozenset[str] = frozenset()
+    inner: frozenset[str] = frozenset()
     """Part the messages inside one reply."""
 
 
@@ -49,17 +49,17 @@ def find_turn_markers(
     if not marker.search(user_header) and re.search(r"\w", user_header):
         # A header in plain words, such as "User:", counts at the start of a line.
         found.add(("\n" if "\n" in user_header else "") + user_header.strip().partition("\n")[0])
-    thinking = find_thinking_format(template, specials)
-    if thinking and not thinking.closing_ends_turns:
-        found -= {thinking.opening, thinking.closing}
-    inside = _inside_a_reply(template, question, answer | {"reasoning_content": THOUGHT})
-    if thinking:
-        inside += thinking.opening + thinking.closing + thinking.bridge + thinking.direct
-    spared = frozenset(text for text in found if text in inside)
-    if spared:
+    reasoning = find_reasoning_format(template, specials)
+    if reasoning and not reasoning.closing_ends_turns:
+        found -= {reasoning.opening, reasoning.closing}
+    inside = _inside_a_reply(template, question, answer | {"reasoning_content": REASONING})
+    if reasoning:
+        inside += reasoning.opening + reasoning.closing + reasoning.bridge + reasoning.direct
+    inner = frozenset(text for text in found if text in inside)
+    if inner:
         # The reply is made of several messages, and the rest of their headers is no text either.
-        spared |= {text for text in specials if text.strip() and text in inside}
-    return TurnMarkers(ending=frozenset(found) - spared, spared=spared)
+        inner |= {text for text in specials if text.strip() and text in inside}
+    return TurnMarkers(ending=frozenset(found) - inner, inner=inner)
 
 
 def _inside_a_reply(
@@ -69,4 +69,4 @@ def _inside_a_reply(
     prompt = template.sample([question])
     chat = template.sample([question, answer], open_reply=False)
     header, whole = prompt.rpartition(QUESTION)[2], between(chat, QUESTION, ANSWER)
-    return whole.removeprefix(header) if whole.startswith(header) else whole.partition(THOUGHT)[2]
+    return whole.removeprefix(header) if whole.startswith(header) else whole.partition(REASONING)[2]

@@ -8,12 +8,12 @@ from typing import Literal
 from batchmill_worker.executor.prompt.template import (
     ANSWER,
     QUESTION,
-    THOUGHT,
+    REASONING,
     ChatTemplate,
     between,
 )
 
-Phase = Literal["undecided", "thinking", "answer"]
+Phase = Literal["undecided", "reasoning", "answer"]
 
 # For templates that leave thinking out of the history, where no sample can show it.
 _KNOWN_PAIRS = (
@@ -27,11 +27,11 @@ _KNOWN_PAIRS = (
 )
 _TAG = r"<[^<>\s]+>|\[[A-Z_/ ]+\]"
 # A name between two tokens, where only the first token tells opening from closing.
-_SPELLED_PAIR = re.compile(rf"((?:{_TAG})(\w+(?:{_TAG})))\s*{THOUGHT}\s*((?:{_TAG})\2)")
+_SPELLED_PAIR = re.compile(rf"((?:{_TAG})(\w+(?:{_TAG})))\s*{REASONING}\s*((?:{_TAG})\2)")
 
 
 @dataclass(frozen=True, slots=True)
-class ThinkingFormat:
+class ReasoningFormat:
     opening: str
     """Opens the thinking at the start of a reply. No white space around it."""
     closing: str
@@ -49,21 +49,21 @@ class ThinkingFormat:
         phase = self._phase_at_end(prompt.rstrip().removesuffix(begun).rstrip())
         if not begun:
             return phase
-        opened = phase == "thinking" or begun.startswith(self.opening)
-        return "thinking" if opened and self.closing not in begun else "answer"
+        opened = phase == "reasoning" or begun.startswith(self.opening)
+        return "reasoning" if opened and self.closing not in begun else "answer"
 
     def _phase_at_end(self, prompt: str) -> Phase:
         if prompt.endswith(self.opening):
-            return "thinking"
+            return "reasoning"
         closed = [self.bridge, self.direct, "" if self.closing_ends_turns else self.closing]
         if any(prompt.endswith(text.strip()) for text in closed if text.strip()):
             return "answer"
         return "undecided"
 
 
-def find_thinking_format(
+def find_reasoning_format(
     template: ChatTemplate, specials: Collection[str]
-) -> ThinkingFormat | None:
+) -> ReasoningFormat | None:
     """`specials` spells the vocabulary's special tokens."""
     question = {"role": "user", "content": QUESTION}
     answer = {"role": "assistant", "content": ANSWER}
@@ -76,8 +76,8 @@ def find_thinking_format(
         template.sample([question], enable_thinking=enabled).rpartition(QUESTION)[2]
         for enabled in (True, False)
     )
-    plain, thoughtful = reply(answer), reply(answer | {"reasoning_content": THOUGHT})
-    before, _, after = thoughtful.partition(THOUGHT)
+    plain, reasoned = reply(answer), reply(answer | {"reasoning_content": REASONING})
+    before, _, after = reasoned.partition(REASONING)
     shown = _shown_pair(before, after, on, specials)
     pair = shown or _known_pair(template, specials)
     if pair is None:
@@ -94,14 +94,14 @@ def find_thinking_format(
         bridge = after.partition(closing)[2]
     else:
         bridge = direct or plain.partition(closing)[2] or off.partition(closing)[2]
-    return ThinkingFormat(opening, closing, bridge, direct, closing_ends_turns=closing in header)
+    return ReasoningFormat(opening, closing, bridge, direct, closing_ends_turns=closing in header)
 
 
 def _shown_pair(
     before: str, after: str, prompt: str, specials: Collection[str]
 ) -> tuple[str, str] | None:
     """`before` and `after` surround a thought in the history; `prompt` opens a new reply."""
-    if spelled := _SPELLED_PAIR.search(before + THOUGHT + after):
+    if spelled := _SPELLED_PAIR.search(before + REASONING + after):
         return spelled[1], spelled[3]
     before, after, prompt = before.rstrip(), after.strip(), prompt.rstrip()
     if not after:

@@ -14,7 +14,7 @@ from batchmill_worker.executor.prompt.sandbox import LimitError, compile_templat
 Chat = Sequence[Mapping[str, str]]
 
 # Texts for sample chats, which no template writes by itself.
-QUESTION, THOUGHT, ANSWER, FOLLOW_UP = "Zq1ask", "Zq2think", "Zq3answer", "Zq4again"
+QUESTION, REASONING, ANSWER, FOLLOW_UP = "Zq1ask", "Zq2think", "Zq3answer", "Zq4again"
 _ORDER, _CUT = "Zq5order", "Zq6cut"
 _REASONING_NAMES = ("reasoning_content", "reasoning", "thinking")
 

@@ -34,7 +34,7 @@ _LIMITS = LLParserLimits(verbose_errors=False)
 
 
 @dataclass(frozen=True, slots=True)
-class _Alphabet:
+class _Vocabulary:
     """A vocabulary as `TokenizerWrapper` reads it."""
 
     tokens: list[bytes]
@@ -76,8 +76,8 @@ class Grammars:
     def _tokenizer(self) -> LLTokenizer:
         special = self._reserved | {token for token, piece in enumerate(self._pieces) if not piece}
         tokens = [b"<%d>" % t if t in special else piece for t, piece in enumerate(self._pieces)]
-        alphabet = _Alphabet(tokens, sorted(special), self._end_tokens[0], self._spell)
-        return LLTokenizer(TokenizerWrapper(alphabet), eos_token=self._end_tokens)
+        vocabulary = _Vocabulary(tokens, sorted(special), self._end_tokens[0], self._spell)
+        return LLTokenizer(TokenizerWrapper(vocabulary), eos_token=self._end_tokens)
 
     def _spell(self, text: bytes) -> list[int]:
         """Byte by byte, where the tokenizer would change the text or use a reserved token."""

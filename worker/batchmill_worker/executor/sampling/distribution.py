@@ -11,7 +11,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from batchmill_worker.executor.backend import Logits, Tokens
-from batchmill_worker.executor.sampling.columns import Columns, top_tokens
+from batchmill_worker.executor.sampling.folded_logits import FoldedLogits, top_tokens
 
 # Each succeeds with a chance of at least one in the columns' depth, so 2% of rows fail them all.
 _TRIALS = 128
@@ -19,7 +19,7 @@ _TRIALS = 128
 _FEW_COLUMNS = 1 / 4
 _BLOCK = 256
 
-Key = tuple[int, int]
+RandomKey = tuple[int, int]
 """A seed and a token's position. A draw depends on no more, so a resumed job goes on as it was."""
 
 
@@ -32,14 +32,14 @@ class Filters(NamedTuple):
     min_p: float = 0
 
 
-def uniform(keys: Sequence[Key], size: int, stream: int = 0) -> NDArray[np.float64]:
+def uniform(keys: Sequence[RandomKey], size: int, stream: int = 0) -> NDArray[np.float64]:
     """A row of `size` numbers in [0, 1) for each key."""
     digests = b"".join(shake_128(pack("<qqq", *key, stream)).digest(8 * size) for key in keys)
     bits: NDArray[np.uint64] = np.frombuffer(digests, "<u8").reshape(-1, size) >> 11
     return bits.astype(np.float64) / 2**53
 
 
-def draw(logits: Logits, filters: Filters, keys: Sequence[Key]) -> Tokens:
+def draw(logits: Logits, filters: Filters, keys: Sequence[RandomKey]) -> Tokens:
     """A token for each row. Where a row's largest logit is not finite, neither is its token's."""
     if not filters.temperature:
         return np.asarray(logits.argmax(axis=1))
@@ -56,7 +56,7 @@ def _weights(logits: Logits, top: Logits | float, filters: Filters) -> Logits:
     return np.exp(weights, out=weights)
 
 
-def _from_top(logits: Logits, filters: Filters, keys: Sequence[Key]) -> Tokens:
+def _from_top(logits: Logits, filters: Filters, keys: Sequence[RandomKey]) -> Tokens:
     tokens, values = top_tokens(logits, filters.top_k)
     weights = _weights(values, values[:, :1], filters)
     ends = np.cumsum(weights, axis=1, dtype=np.float64)
@@ -68,19 +68,19 @@ def _from_top(logits: Logits, filters: Filters, keys: Sequence[Key]) -> Tokens:
     return tokens[np.arange(len(tokens)), places]
 
 
-def _from_all(logits: Logits, filters: Filters, keys: Sequence[Key]) -> Tokens:
+def _from_all(logits: Logits, filters: Filters, keys: Sequence[RandomKey]) -> Tokens:
     """Rejection sampling: propose each token as if it were as likely as its column's best."""
-    columns = Columns(logits)
-    tops = columns.maxima.max(axis=1, keepdims=True)
-    bounds = _weights(columns.maxima, tops, filters)
+    folded = FoldedLogits(logits)
+    tops = folded.maxima.max(axis=1, keepdims=True)
+    bounds = _weights(folded.maxima, tops, filters)
     ends = np.cumsum(bounds, axis=1, dtype=np.float64)
     fractions = uniform(keys, 2 * _TRIALS)
-    levels, depths = np.modf(fractions[:, _TRIALS:] * columns.depth)
+    levels, depths = np.modf(fractions[:, _TRIALS:] * folded.depth)
     targets = fractions[:, :_TRIALS] * ends[:, -1:]
     places = np.array([e.searchsorted(t, side="right") for e, t in zip(ends, targets, strict=True)])
-    places = np.minimum(places, columns.width - 1)
-    proposed = places + depths.astype(np.intp) * columns.width
-    values = np.array([columns.logits_of(row, own) for row, own in enumerate(proposed)])
+    places = np.minimum(places, folded.width - 1)
+    proposed = places + depths.astype(np.intp) * folded.width
+    values = np.array([folded.logits_of(row, own) for row, own in enumerate(proposed)])
     weights, rows = _weights(values, tops, filters), np.arange(len(logits))
     accepted = weights > levels * bounds[rows[:, None], places]
     first = accepted.argmax(axis=1)
@@ -91,9 +91,9 @@ def _from_all(logits: Logits, filters: Filters, keys: Sequence[Key]) -> Tokens:
         if weight < filters.min_p or filters.top_p == 1 or weight == 1:
             return weight >= filters.min_p
         heavier = np.flatnonzero(bounds[row] > weight)
-        if heavier.size > columns.width * _FEW_COLUMNS:
+        if heavier.size > folded.width * _FEW_COLUMNS:
             return False
-        others = _weights(columns.logits_of(row, columns.tokens_in(heavier)), tops[row], filters)
+        others = _weights(folded.logits_of(row, folded.tokens_in(heavier)), tops[row], filters)
         return bool(others[others > weight].sum() < filters.top_p * ends[row, -1])
 
     outcomes = zip(accepted[rows, first].tolist(), weights[rows, first].tolist(), strict=True)
@@ -108,7 +108,7 @@ def _from_all(logits: Logits, filters: Filters, keys: Sequence[Key]) -> Tokens:
     return tokens
 
 
-def _settle(weights: Logits, filters: Filters, key: Key, place: int | None) -> int:
+def _settle(weights: Logits, filters: Filters, key: RandomKey, place: int | None) -> int:
     """Keep the token drawn if top-p and min-p allow it, else draw among those likelier than it."""
     limit = filters.top_p * float(weights.sum()) if filters.top_p < 1 else math.inf
     tokens = None

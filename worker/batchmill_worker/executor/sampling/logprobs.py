@@ -12,9 +12,9 @@ from functools import cache
 import numpy as np
 
 from batchmill_worker.executor.backend import Logits
-from batchmill_worker.executor.sampling.columns import top_tokens
+from batchmill_worker.executor.sampling.folded_logits import top_tokens
 from batchmill_worker.executor.sampling.sampler import check_finite
-from batchmill_worker.executor.scheduling.prefix_cache import common_length
+from batchmill_worker.executor.scheduling.prefix_cache import common_prefix_length
 
 # OpenAI's stand-in for "never". JSON has no infinity.
 _FLOOR = -9999.0
@@ -25,7 +25,7 @@ def record_type(top: int) -> np.dtype[np.void]:
     return np.dtype([("logprob", "<f4"), ("tokens", "<i4", (top,)), ("logprobs", "<f4", (top,))])
 
 
-def score(logits: Logits, token: int, top: int) -> bytes:
+def logprob_record(logits: Logits, token: int, top: int) -> bytes:
     highest = check_finite(float(logits.max()))
     total = highest + math.log(np.exp(logits - highest).sum(dtype=np.float64))
     tokens = top_tokens(logits[None], top)[0][0] if top else np.empty(0, np.intp)
@@ -33,7 +33,7 @@ def score(logits: Logits, token: int, top: int) -> bytes:
     return np.array((logprobs[0], tokens, logprobs[1:]), record_type(top)).tobytes()
 
 
-class PromptScores:
+class PromptLogprobs:
     """A record for each token of a prompt but the first, which nothing predicts."""
 
     def __init__(self, prompt: array[int], top: int) -> None:
@@ -51,15 +51,17 @@ class PromptScores:
     def is_complete(self) -> bool:
         return self.count == len(self._prompt) - 1
 
-    def note(self, start: int, rows: Logits) -> None:
+    def record(self, start: int, rows: Logits) -> None:
         """`rows` are the logits of the positions from `start` on."""
         for position in range(self.count, min(start + len(rows), len(self._prompt) - 1)):
-            self.records += score(rows[position - start], self._prompt[position + 1], self._top)
+            self.records += logprob_record(
+                rows[position - start], self._prompt[position + 1], self._top
+            )
 
-    def adopt(self, other: PromptScores) -> None:
+    def adopt(self, other: PromptLogprobs) -> None:
         """Take what is known of a shared prefix, so that its cells can be shared too."""
         if other._top == self._top:
             limit = min(other.count + 1, len(self._prompt))
-            shared = common_length(self._prompt, other._prompt, limit) - 1
+            shared = common_prefix_length(self._prompt, other._prompt, limit) - 1
             if shared > self.count:
                 self.records = other.records[: shared * self._size]

@@ -21,7 +21,7 @@ class Penalties:
         self._tokens = array("q")
         self._amounts = array("f")
 
-    def note(self, token: int) -> None:
+    def record(self, token: int) -> None:
         place = self._places.setdefault(token, len(self._tokens))
         if place == len(self._tokens):
             self._tokens.append(token)

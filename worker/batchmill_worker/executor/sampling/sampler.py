@@ -12,7 +12,7 @@ import numpy as np
 from batchmill.request import Request
 from batchmill_worker.executor.backend import Logits, Tokens
 from batchmill_worker.executor.errors import JobError
-from batchmill_worker.executor.sampling.distribution import Filters, Key, draw
+from batchmill_worker.executor.sampling.distribution import Filters, RandomKey, draw
 
 # Below this, dividing by the temperature overflows, and the outcome is the top token anyway.
 _GREEDY_BELOW = 1e-5
@@ -21,8 +21,8 @@ _GROUP_LOGITS = 2**21
 # More threads than this would only wait for the interpreter, and for memory.
 _MAX_THREADS = 8
 
-Draw = tuple[Filters, Key]
-_Group = tuple[int, Filters | None, list[Key]]
+Draw = tuple[Filters, RandomKey]
+_Group = tuple[int, Filters | None, list[RandomKey]]
 
 
 def check_finite(top: float, where: str = "") -> float:
@@ -35,7 +35,7 @@ def check_finite(top: float, where: str = "") -> float:
 
 
 @dataclass(frozen=True, slots=True)
-class Sampler:
+class SamplingParams:
     """What a request says of one choice's sampling."""
 
     seed: int
@@ -63,14 +63,14 @@ class Sampler:
             logits[self.biased] += self.biases
 
 
-class Chooser:
+class Sampler:
     """Neighbouring rows with the same filters are drawn together, and the groups on threads."""
 
     def __init__(self, threads: int) -> None:
         self._threads = min(threads, _MAX_THREADS)
         self._pool = ThreadPoolExecutor(self._threads)
 
-    def choose(self, logits: Logits, draws: Sequence[Draw | None]) -> list[int]:
+    def sample(self, logits: Logits, draws: Sequence[Draw | None]) -> list[int]:
         """A token for each row, and 0 where no draw is wanted."""
 
         def of_group(group: _Group) -> list[int]:

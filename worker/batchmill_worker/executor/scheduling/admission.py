@@ -8,10 +8,10 @@ from batchmill_worker.executor.scheduling.sequence import Sequence
 
 # Until replies have proved long, budgets leave this share of the slots in use, and this many.
 _LEAST_SHARE, _LEAST_SLOTS = 1 / 4, 8
-_MEMORY = 64
+_HISTORY = 64
 
 
-class Forecast:
+class Admission:
     """A budget is a poor guide to a reply's length, so it is scaled by what others used of theirs.
 
     A wrong forecast costs time only: cells are still taken as they are needed.
@@ -19,15 +19,15 @@ class Forecast:
 
     def __init__(self, cells: int, parallel: int) -> None:
         self._horizon = cells / max(parallel * _LEAST_SHARE, min(parallel, _LEAST_SLOTS))
-        self._lengths: deque[int] = deque(maxlen=_MEMORY)
-        self._limits: deque[int] = deque(maxlen=_MEMORY)
+        self._lengths: deque[int] = deque(maxlen=_HISTORY)
+        self._limits: deque[int] = deque(maxlen=_HISTORY)
 
-    def note(self, finished: Sequence) -> None:
+    def record(self, finished: Sequence) -> None:
         if generation := finished.generation:
             self._lengths.append(len(generation.tokens))
             self._limits.append(generation.rules.limit)
 
-    def growth(self, sequences: list[Sequence]) -> int:
+    def cells_to_reserve(self, sequences: list[Sequence]) -> int:
         """The most cells that they will hold at once, beyond their present tokens."""
         generations = [s.generation for s in sequences if s.generation]
         if not generations:

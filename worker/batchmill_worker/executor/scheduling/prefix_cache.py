@@ -13,12 +13,12 @@ from batchmill_worker.executor.backend import Backend
 _MIN_EVICTION = 64
 # Sequences that grow together take their cells in turns, which a CPU reads slowly. So after this
 # many such steps, each one's new cells are moved together.
-_PACK_STEPS = 64
+_DEFRAGMENT_STEPS = 64
 # Few sequences get longer runs of cells, now and then, for no more memory during the move.
 _LONG_RUN, _FEW_SEQUENCES = 256, 16
 
 
-class Match(NamedTuple):
+class PrefixMatch(NamedTuple):
     source: int = -1
     length: int = 0
     """How many leading tokens `source` can give now."""
@@ -27,13 +27,13 @@ class Match(NamedTuple):
     """How many `closest` has in common, whether or not they are computed, or can be had."""
 
 
-def common_length(first: array[int], second: array[int], limit: int) -> int:
+def common_prefix_length(first: array[int], second: array[int], limit: int) -> int:
     """How many leading tokens they share, up to `limit`, which neither may be shorter than."""
     equal = np.frombuffer(first, np.int32, limit) == np.frombuffer(second, np.int32, limit)
     return limit if equal.all() else int(equal.argmin())
 
 
-class Cache:
+class PrefixCache:
     """Mirrors the backend's cache, so that the scheduler knows exactly how many cells are free.
 
     A busy slot belongs to a running sequence. An idle one keeps its tokens for the next job with
@@ -54,22 +54,22 @@ class Cache:
         self._shared = np.zeros((slots, slots), np.int64)
         self._idle = list(range(slots))  # the empty first, then the least recently used
 
-    def match(self, tokens: array[int], limit: int | None = None) -> Match:
+    def match(self, tokens: array[int], limit: int | None = None) -> PrefixMatch:
         """Never all of `tokens`: the last one must be computed, for its logits."""
         limit = len(tokens) - 1 if limit is None else limit
-        source, best, closest, most = Match()
+        source, best, closest, most = PrefixMatch()
         for slot, held in enumerate(self._tokens if self._reuse else ()):
             reach = min(len(held), limit)
             if reach <= best or held[best] != tokens[best]:
                 continue
-            common, length = common_length(held, tokens, reach), self._lengths[slot]
+            common, length = common_prefix_length(held, tokens, reach), self._lengths[slot]
             if (common, slot not in self._idle) > (most, False):
                 closest, most = slot, common
             if min(common, length) > best and (length <= common or self._backend.has_prefix(slot)):
                 source, best = slot, min(common, length)
-        return Match(source, best, closest, most)
+        return PrefixMatch(source, best, closest, most)
 
-    def acquire(self, tokens: array[int], match: Match, spare: int) -> int | None:
+    def acquire(self, tokens: array[int], match: PrefixMatch, spare: int) -> int | None:
         """An idle slot for `tokens`, which holds the matched ones.
 
         `None` when they would not fit beside the busy slots with `spare` cells left over.
@@ -97,15 +97,15 @@ class Cache:
         self._lengths[slot] += count
         self.used += count
 
-    def pack_now_and_then(self, slots: list[int]) -> None:
+    def defragment_if_due(self, slots: list[int]) -> None:
         """To be called after each step, with its slots."""
         self._shared_steps += len(slots) > 1
-        if len(slots) > 1 and self._shared_steps % _PACK_STEPS == 0:
+        if len(slots) > 1 and self._shared_steps % _DEFRAGMENT_STEPS == 0:
             is_long = len(slots) <= _FEW_SEQUENCES and self._shared_steps % _LONG_RUN == 0
-            run = _LONG_RUN if is_long else _PACK_STEPS
+            run = _LONG_RUN if is_long else _DEFRAGMENT_STEPS
             shared, ends = self._shared.max(axis=1).tolist(), self._lengths
             starts = {slot: max(shared[slot], ends[slot] - run) for slot in slots}
-            self._backend.pack([span for span in starts.items() if span[1] < ends[span[0]]])
+            self._backend.defragment([span for span in starts.items() if span[1] < ends[span[0]]])
 
     def release(self, slot: int, keep: int) -> None:
         """Make the slot idle, with at most `keep` tokens left in it."""

@@ -5,16 +5,16 @@ from collections.abc import Collection
 from itertools import count
 
 from batchmill_worker.executor.job import Job
-from batchmill_worker.executor.sampling.logprobs import PromptScores
-from batchmill_worker.executor.scheduling.admission import Forecast
-from batchmill_worker.executor.scheduling.prefix_cache import Cache, Match
+from batchmill_worker.executor.sampling.logprobs import PromptLogprobs
+from batchmill_worker.executor.scheduling.admission import Admission
+from batchmill_worker.executor.scheduling.prefix_cache import PrefixCache, PrefixMatch
 from batchmill_worker.executor.scheduling.sequence import Sequence
 from batchmill_worker.executor.scheduling.step_policy import Step, StepPolicy, tokens_in
 
 # A sequence waits for a prefix that another is computing, unless that is under this share of it.
-_NOT_WORTH_WAITING = 1 / 32
+_MIN_SHARE_TO_WAIT = 1 / 32
 # To keep a recurrent state takes a slot, so it must save at least this many tokens.
-_WORTH_A_PAUSE = 8
+_MIN_SNAPSHOT_TOKENS = 8
 
 
 def _rank(sequence: Sequence) -> tuple[int, int]:
@@ -24,16 +24,16 @@ def _rank(sequence: Sequence) -> tuple[int, int]:
 class Scheduler:
     """The first in rank is never set aside, and alone it always fits: so every sequence ends."""
 
-    def __init__(self, cache: Cache, policy: StepPolicy, parallel: int) -> None:
+    def __init__(self, cache: PrefixCache, policy: StepPolicy, parallel: int) -> None:
         self.cache = cache
         self._policy = policy
         self._parallel = parallel
-        self._forecast = Forecast(cache.cells, parallel)
+        self._admission = Admission(cache.cells, parallel)
         self.waiting: list[Sequence] = []  # by rank
         self.running: list[Sequence] = []  # by admission
         self._arrivals = count()
-        self._crowded = False
-        self._last_scores: PromptScores | None = None
+        self._admission_paused = False
+        self._last_prompt_logprobs: PromptLogprobs | None = None
 
     def add(self, job: Job) -> None:
         unfinished = [generation for generation in job.generations if not generation.stop_cause]
@@ -52,14 +52,14 @@ class Scheduler:
         for sequence, tokens in step:
             sequence.computed += tokens
             self.cache.grow(sequence.slot, tokens)
-            if sequence.pauses and sequence.pauses[0] == sequence.computed:
-                del sequence.pauses[0]
+            if sequence.snapshot_points and sequence.snapshot_points[0] == sequence.computed:
+                del sequence.snapshot_points[0]
                 self.cache.snapshot(sequence.slot)
 
     def finish(self, sequence: Sequence) -> None:
-        self._forecast.note(sequence)
+        self._admission.record(sequence)
         self._release(sequence, keep=len(sequence.job.prompt))
-        self._crowded = False
+        self._admission_paused = False
 
     def holds(self, job: Job) -> bool:
         """Whether any of its choices is still to be finished."""
@@ -69,31 +69,33 @@ class Scheduler:
         """The cells of a job that failed may hold NaN, and must not reach another."""
         for sequence in [sequence for sequence in self.running if sequence.job in jobs]:
             self._release(sequence, keep=0 if failed else len(sequence.job.prompt))
-            self._crowded = False
+            self._admission_paused = False
         self.waiting = [sequence for sequence in self.waiting if sequence.job not in jobs]
 
-    def start_apart(self, job: Job) -> None:
+    def restart_isolated(self, job: Job) -> None:
         """Compute the job anew, where no other's NaN can reach it."""
-        job.is_apart = True
+        job.is_isolated = True
         for sequence in [sequence for sequence in self.running if sequence.job is job]:
             self._release(sequence, keep=0)
             if not (sequence.generation and sequence.has_ended):
                 insort(self.waiting, sequence, key=_rank)
 
-    def relieve(self) -> None:
+    def shrink(self) -> None:
         """The backend found no room where the count of cells said there was some."""
         if not self.cache.evict(self.cache.cells):
             self._free_cells()
             # The count would let it straight back in, so nothing is admitted until a job ends.
-            self._crowded = True
+            self._admission_paused = True
 
     def _admit(self) -> None:
         while self.waiting:
             sequence = self.waiting[0]
-            has_slot = len(self.running) < self._parallel and not (self._crowded and self.running)
+            has_slot = len(self.running) < self._parallel and not (
+                self._admission_paused and self.running
+            )
             # Even with no slot, it may ask another to keep a state for it.
             if has_slot or self.cache.has_state:
-                sequence.catch_up()
+                sequence.sync_tokens()
                 match = self._match(sequence)
                 if self._waits_for_prefix(sequence, match) and has_slot:
                     return
@@ -103,49 +105,49 @@ class Scheduler:
             last = max(self.running, key=_rank)
             if last.job.priority >= sequence.job.priority:
                 return
-            self._set_aside(last)
+            self._preempt(last)
 
-    def _match(self, sequence: Sequence) -> Match:
-        if sequence.job.is_apart:
-            return Match()
+    def _match(self, sequence: Sequence) -> PrefixMatch:
+        if sequence.job.is_isolated:
+            return PrefixMatch()
         match = self.cache.match(sequence.tokens)
         # The last shared token is computed again, since its logits score the first other one.
-        return match._replace(common=match.common - sequence.job.is_scoring)
+        return match._replace(common=match.common - sequence.job.needs_prompt_logprobs)
 
-    def _waits_for_prefix(self, sequence: Sequence, match: Match) -> bool:
+    def _waits_for_prefix(self, sequence: Sequence, match: PrefixMatch) -> bool:
         """Whether a running sequence is about to compute more of its prefix."""
         if not self._is_worth_sharing(sequence, match):
             return False
         for other in self.running:
             if other.slot == match.closest and other.computed < match.common:
-                if self.cache.has_state and match.common not in other.pauses:
-                    insort(other.pauses, match.common)
+                if self.cache.has_state and match.common not in other.snapshot_points:
+                    insort(other.snapshot_points, match.common)
                 return True
         return False
 
-    def _is_worth_sharing(self, sequence: Sequence, match: Match) -> bool:
+    def _is_worth_sharing(self, sequence: Sequence, match: PrefixMatch) -> bool:
         gain = match.common - match.length
-        if self.cache.has_state and gain < _WORTH_A_PAUSE:
+        if self.cache.has_state and gain < _MIN_SNAPSHOT_TOKENS:
             return False
-        return gain > (len(sequence.tokens) - match.length) * _NOT_WORTH_WAITING
+        return gain > (len(sequence.tokens) - match.length) * _MIN_SHARE_TO_WAIT
 
-    def _place(self, sequence: Sequence, match: Match) -> bool:
+    def _place(self, sequence: Sequence, match: PrefixMatch) -> bool:
         job = sequence.job
-        if job.scores and job.is_scoring and not job.is_apart:
-            if self._last_scores and match.length:
-                job.scores.adopt(self._last_scores)
-            self._last_scores = job.scores
-            if job.is_scoring:
-                match = self.cache.match(sequence.tokens, limit=job.scores.count)
+        if job.prompt_logprobs and job.needs_prompt_logprobs and not job.is_isolated:
+            if self._last_prompt_logprobs and match.length:
+                job.prompt_logprobs.adopt(self._last_prompt_logprobs)
+            self._last_prompt_logprobs = job.prompt_logprobs
+            if job.needs_prompt_logprobs:
+                match = self.cache.match(sequence.tokens, limit=job.prompt_logprobs.count)
         spare = sum(other.pending for other in self.running)
-        spare += self._forecast.growth([*self.running, sequence]) if self.running else 0
+        spare += self._admission.cells_to_reserve([*self.running, sequence]) if self.running else 0
         slot = self.cache.acquire(sequence.tokens, match, spare)
         if slot is None:
             return False
         sequence.slot, sequence.computed = slot, match.length
         # It has this much in common with an earlier prompt, so the next probably has too.
-        pause = self.cache.has_state and self._is_worth_sharing(sequence, match)
-        sequence.pauses = [match.common] if pause else []
+        snapshot = self.cache.has_state and self._is_worth_sharing(sequence, match)
+        sequence.snapshot_points = [match.common] if snapshot else []
         if job.cached_tokens is None:
             job.cached_tokens = min(match.length, len(job.prompt))
         return True
@@ -153,9 +155,9 @@ class Scheduler:
     def _free_cells(self) -> None:
         if len(self.running) == 1:
             raise RuntimeError("the KV cache has no room for a single sequence")
-        self._set_aside(max(self.running, key=_rank))
+        self._preempt(max(self.running, key=_rank))
 
-    def _set_aside(self, sequence: Sequence) -> None:
+    def _preempt(self, sequence: Sequence) -> None:
         """Its cells stay until others need them, and what is left of them is found on resuming."""
         self._release(sequence, keep=sequence.computed)
         insort(self.waiting, sequence, key=_rank)

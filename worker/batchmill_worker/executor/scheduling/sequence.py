@@ -21,7 +21,7 @@ class Sequence:
     """-1 unless it is running."""
     computed: int = 0
     """How many of `tokens` are in the KV cache."""
-    pauses: list[int] = field(default_factory=list)
+    snapshot_points: list[int] = field(default_factory=list)
     """The lengths, ascending, at which a recurrent state is to be kept for other sequences."""
 
     @property
@@ -32,14 +32,16 @@ class Sequence:
     @property
     def ready(self) -> int:
         """The most that one step may compute."""
-        return (self.pauses[0] if self.pauses else len(self.tokens)) - self.computed
+        return (
+            self.snapshot_points[0] if self.snapshot_points else len(self.tokens)
+        ) - self.computed
 
     @property
     def has_ended(self) -> bool:
         """Once its tokens are computed."""
         return self.generation is None or self.generation.stop_cause is not None
 
-    def catch_up(self) -> None:
+    def sync_tokens(self) -> None:
         """Take in the tokens that the generation has added."""
         if not self.tokens:
             self.tokens += self.job.prompt

@@ -17,8 +17,8 @@ _LONGEST_MATCH = 64
 # The search is bounded, so that a token's cost does not grow with the reply.
 _WINDOW = 2**15
 # After a match of m tokens, the next is taken to match with a chance of m / (m + _DOUBT).
-_DOUBT = 4
-_WORTH_IT = 1.1
+_MISMATCH_WEIGHT = 4
+_MIN_SPEEDUP = 1.1
 
 
 def look_up(tokens: array[int]) -> tuple[int, int]:
@@ -51,13 +51,13 @@ def draft(sequences: list[array[int]], step_cost: int, most: int) -> list[list[i
     if max(length for _, length in matches) < 2:
         return None
     chances = [
-        accumulate((m / (m + _DOUBT) for m in range(length, length + longest)), mul)
+        accumulate((m / (m + _MISMATCH_WEIGHT) for m in range(length, length + longest)), mul)
         for _, length in matches
     ]
     expected = accumulate(map(sum, zip(*chances, strict=True)), initial=count)
     rates = [gain / (step_cost + count * (size + 1)) for size, gain in enumerate(expected)]
     size = rates.index(max(rates))
-    if rates[size] < rates[0] * _WORTH_IT:
+    if rates[size] < rates[0] * _MIN_SPEEDUP:
         return None
     # A match that runs into the end is a loop, and goes round again.
     return [

@@ -1,11 +1,11 @@
 """The shape of each step."""
 
 from batchmill_worker.executor.backend import Backend
-from batchmill_worker.executor.scheduling.prefix_cache import Cache
+from batchmill_worker.executor.scheduling.prefix_cache import PrefixCache
 from batchmill_worker.executor.scheduling.sequence import Sequence
 
 # Longer runs go first, but for this many tokens at a stretch; then every sequence gets its turn.
-_STRETCH = 4096
+_PREFILL_TOKENS_IN_A_ROW = 4096
 # A step is as cheap for each token as it gets once it is this full.
 _FULL = 0.75
 # llama.cpp's CPU attention takes this many tokens together, if they attend over the same cells,
@@ -32,66 +32,76 @@ class StepPolicy:
     step. Any other attends over all their cells together, which suits only close relatives.
     """
 
-    def __init__(self, backend: Backend, cache: Cache) -> None:
+    def __init__(self, backend: Backend, cache: PrefixCache) -> None:
         self._backend = backend
         self._cache = cache
-        self._since_all = 0
+        self._prefilled_in_a_row = 0
 
     def shape(self, running: list[Sequence]) -> Step:
         # llama.cpp batches recurrent states only where their slots ascend.
         return sorted(self._choose(running), key=lambda entry: entry[0].slot)
 
     def _choose(self, running: list[Sequence]) -> Step:
-        behind = [sequence for sequence in running if sequence.ready > 1]
+        prefilling = [sequence for sequence in running if sequence.ready > 1]
         # An urgent job has a turn after each step of the others' prompts.
-        stretch = _STRETCH if behind and _top(behind) == _top(running) else 1
-        if behind and (self._since_all < stretch or len(running) == 1):
-            step = self._catch_up(behind, running)
+        allowance = (
+            _PREFILL_TOKENS_IN_A_ROW
+            if prefilling and _top_priority(prefilling) == _top_priority(running)
+            else 1
+        )
+        if prefilling and (self._prefilled_in_a_row < allowance or len(running) == 1):
+            step = self._prefill(prefilling, running)
             if step:
-                self._since_all += tokens_in(step)
+                self._prefilled_in_a_row += tokens_in(step)
                 return step
-        self._since_all = 0
+        self._prefilled_in_a_row = 0
         return [(sequence, 1) for sequence in running]
 
-    def _catch_up(self, behind: list[Sequence], running: list[Sequence]) -> Step:
+    def _prefill(self, prefilling: list[Sequence], running: list[Sequence]) -> Step:
         """Empty where one token of every sequence is more."""
         backend, to_beat = self._backend, len(running)
-        top = _top(behind)
+        top = _top_priority(prefilling)
         if any(sequence.job.priority < top for sequence in running):
-            behind, to_beat = [s for s in behind if s.job.priority == top], 0
+            prefilling, to_beat = [s for s in prefilling if s.job.priority == top], 0
         # Each token of a prompt that is being scored is an output.
-        size = backend.max_outputs if any(s.job.is_scoring for s in behind) else backend.batch_size
+        size = (
+            backend.max_outputs
+            if any(s.job.needs_prompt_logprobs for s in prefilling)
+            else backend.batch_size
+        )
         most = min(size, _AMORTIZED * backend.step_cost)
-        first = behind[0]
+        first = prefilling[0]
         if first.computed >= _LONG_PREFIX and first.ready < most and not backend.has_state:
-            relatives = self._relatives([s for s in behind if not s.job.is_apart], first, most)
-            if tokens_in(relatives) >= _TILE:
-                return relatives
-        return _even(behind, size, to_beat)
+            sharing = self._sharing_prefix(
+                [s for s in prefilling if not s.job.is_isolated], first, most
+            )
+            if tokens_in(sharing) >= _TILE:
+                return sharing
+        return _even(prefilling, size, to_beat)
 
-    def _relatives(self, behind: list[Sequence], first: Sequence, size: int) -> Step:
+    def _sharing_prefix(self, prefilling: list[Sequence], first: Sequence, size: int) -> Step:
         """Those whose cells are mostly the cells of `first`."""
         step: Step = []
         foreign = first.computed // 2
-        for sequence in behind:
+        for sequence in prefilling:
             shared = self._cache.shared(first.slot, sequence.slot)
-            apart = 0 if sequence is first else sequence.computed - shared
-            if size and apart <= foreign:
+            unshared = 0 if sequence is first else sequence.computed - shared
+            if size and unshared <= foreign:
                 step.append((sequence, min(sequence.ready, size)))
-                size, foreign = size - step[-1][1], foreign - apart
+                size, foreign = size - step[-1][1], foreign - unshared
         return step
 
 
-def _top(sequences: list[Sequence]) -> int:
+def _top_priority(sequences: list[Sequence]) -> int:
     return max(sequence.job.priority for sequence in sequences)
 
 
-def _even(behind: list[Sequence], size: int, to_beat: int) -> Step:
-    lengths = sorted((min(sequence.ready, size) for sequence in behind), reverse=True)
+def _even(prefilling: list[Sequence], size: int, to_beat: int) -> Step:
+    lengths = sorted((min(sequence.ready, size) for sequence in prefilling), reverse=True)
     total, length = max(
         (min(length * min(count, size // length), size * _FULL), length)
         for count, length in enumerate(lengths, 1)
     )
     if total < min(to_beat, size * _FULL):
         return []
-    return [(s, length) for s in behind if s.ready >= length][: size // length]
+    return [(s, length) for s in prefilling if s.ready >= length][: size // length]

@@ -9,7 +9,7 @@ MAX_DEPTH = 32
 _COLUMNS_FOR_EACH = 32
 
 
-class Columns:
+class FoldedLogits:
     """Each row of `logits`, folded so that token `t` lies in column `t % width`.
 
     The maxima of columns take whole vector instructions, where those of short runs would not.
@@ -41,9 +41,9 @@ class Columns:
 def top_tokens(logits: Logits, count: int) -> tuple[Tokens, Logits]:
     """Each row's `count` largest logits, with their tokens, the largest first. NaN is largest."""
     depth = min(MAX_DEPTH, max(1, logits.shape[1] // (_COLUMNS_FOR_EACH * count)))
-    columns = Columns(logits, depth)
-    tokens = columns.tokens_in(np.argpartition(columns.maxima, -count)[:, -count:])
-    values = np.array([columns.logits_of(row, own) for row, own in enumerate(tokens)])
+    folded = FoldedLogits(logits, depth)
+    tokens = folded.tokens_in(np.argpartition(folded.maxima, -count)[:, -count:])
+    values = np.array([folded.logits_of(row, own) for row, own in enumerate(tokens)])
     rows = np.arange(len(logits))[:, None]
     best = np.argpartition(values, -count)[:, -count:]
     tokens, values = tokens[rows, best], values[rows, best]

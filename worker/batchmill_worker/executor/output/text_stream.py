@@ -14,14 +14,14 @@ class TextStream:
     `bc` has matched while `abcd` still may, the stream waits to see which it is.
     """
 
-    __slots__ = ("_decoder", "_first_characters", "_held", "_spared", "_stops", "stopped_by")
+    __slots__ = ("_decoder", "_first_characters", "_held", "_protected", "_stops", "stopped_by")
 
     def __init__(self, stops: Collection[str] = ()) -> None:
         self._decoder = _Decoder(errors="replace")
         self._stops = stops
         self._first_characters = frozenset(stop[0] for stop in stops)
         self._held = ""
-        self._spared = 0
+        self._protected = 0
         """No stop string that ends within this much of the held text counts."""
         self.stopped_by: str | None = None
 
@@ -31,7 +31,7 @@ class TextStream:
         if not self._stops:
             return text
         if not may_stop:
-            self._spared = len(self._held) + len(text)
+            self._protected = len(self._held) + len(text)
         return self._release(text, final=False)
 
     def flush(self) -> str:
@@ -46,12 +46,12 @@ class TextStream:
             if character not in self._first_characters:
                 continue
             for stop in self._stops:
-                if text.startswith(stop, start) and start + len(stop) > self._spared:
+                if text.startswith(stop, start) and start + len(stop) > self._protected:
                     self.stopped_by, self._held = stop, ""
                     return text[:start]
             tail = text[start:]
             if not final and any(stop != tail and stop.startswith(tail) for stop in self._stops):
-                self._held, self._spared = tail, max(0, self._spared - start)
+                self._held, self._protected = tail, max(0, self._protected - start)
                 return text[:start]
-        self._held, self._spared = "", 0
+        self._held, self._protected = "", 0
         return text

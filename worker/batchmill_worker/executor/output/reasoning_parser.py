@@ -11,9 +11,9 @@ from collections.abc import Mapping
 from functools import cached_property
 from typing import Literal
 
-from batchmill_worker.executor.output.text import TextStream
+from batchmill_worker.executor.output.text_stream import TextStream
 from batchmill_worker.executor.prompt.markers import any_of
-from batchmill_worker.executor.prompt.reasoning_format import Phase, ThinkingFormat
+from batchmill_worker.executor.prompt.reasoning_format import Phase, ReasoningFormat
 
 _BLANK = " \t\r\n"
 _FIRST_SPECIAL = 256
@@ -21,10 +21,10 @@ _FIRST_SPECIAL = 256
 _LONGEST_HEADER = 256
 
 
-class Tags:
-    """One model's `ThinkingFormat`, in letters."""
+class ReasoningTags:
+    """One model's `ReasoningFormat`, in letters."""
 
-    def __init__(self, form: ThinkingFormat, specials: Mapping[str, int], pieces: list[bytes]):
+    def __init__(self, form: ReasoningFormat, specials: Mapping[str, int], pieces: list[bytes]):
         parts = (form.opening, form.closing, form.bridge, form.direct)
         used = [text for text in specials if text.strip() and any(text in part for part in parts)]
         self.special = {specials[text]: chr(code) for code, text in enumerate(used, _FIRST_SPECIAL)}
@@ -37,37 +37,37 @@ class Tags:
             )
             for part in parts
         )
-        lead = self.direct.removesuffix(self.direct.lstrip(_BLANK))
-        self.starts = (lead + self.opening, self.direct)
+        blanks = self.direct.removesuffix(self.direct.lstrip(_BLANK))
+        self.starts = (blanks + self.opening, self.direct)
         """The tags that a reply may begin with."""
 
-    def letters(self, token: int) -> str:
+    def symbols(self, token: int) -> str:
         return self.special.get(token) or self._pieces[token].decode("latin-1")
 
-    def bytes_of(self, letters: str) -> bytes:
-        return letters.translate(self._visible).encode("latin-1")
+    def bytes_of(self, symbols: str) -> bytes:
+        return symbols.translate(self._visible).encode("latin-1")
 
-    def tokens_starting(self, letters: str) -> list[int]:
-        return [token for token, own in self._tokens_in_tags.items() if letters.startswith(own)]
+    def tokens_starting(self, symbols: str) -> list[int]:
+        return [token for token, own in self._tokens_in_tags.items() if symbols.startswith(own)]
 
     @cached_property
     def _tokens_in_tags(self) -> dict[int, str]:
         tags = (*self.starts, self.bridge)
-        every = enumerate(map(self.letters, range(len(self._pieces))))
+        every = enumerate(map(self.symbols, range(len(self._pieces))))
         return {token: own for token, own in every if own and any(own in tag for tag in tags)}
 
 
-class Splitter:
+class ReasoningParser:
     """Keeps the thinking, without the white space around it, and passes on the answer.
 
     With `strict`, the caller allows only `next_tokens`, and the answer starts at a token's start.
     """
 
-    def __init__(self, tags: Tags, phase: Phase, *, strict: bool = False) -> None:
+    def __init__(self, tags: ReasoningTags, phase: Phase, *, strict: bool = False) -> None:
         self._tags = tags
         self._strict = strict
         self.phase: Phase | Literal["bridge"] = phase
-        self.has_thought = phase == "thinking"
+        self.has_reasoned = phase == "reasoning"
         self.tokens = 0
         """Those of the reply up to the end of the closing tag."""
         self._seen = 0
@@ -75,7 +75,7 @@ class Splitter:
         self._header = ""
         """What is still expected between the thinking and the answer."""
         self._stream = TextStream()
-        self._thought: list[str] = []
+        self._reasoning: list[str] = []
         self._blanks: list[str] | None = None
         """White space that may prove to be the thinking's end; `None` before its first word."""
 
@@ -93,38 +93,38 @@ class Splitter:
 
     def push(self, token: int) -> bytes:
         """The bytes of the answer that this releases. Push no more once the phase is `answer`."""
-        self._held += self._tags.letters(token)
+        self._held += self._tags.symbols(token)
         self._seen += 1
         if self.phase == "undecided":
-            self._open()
-        if self.phase == "thinking":
-            self._think()
+            self._read_start()
+        if self.phase == "reasoning":
+            self._read_reasoning()
         if self.phase == "bridge":
-            self._cross()
+            self._read_bridge()
         return self._tags.bytes_of(self._held) if self.phase == "answer" else b""
 
     def flush(self) -> bytes:
         """At the reply's end. What began like a tag in ordinary text is text after all."""
-        if self.phase == "thinking":
+        if self.phase == "reasoning":
             self._keep(self._stream.push(self._tags.bytes_of(self._held)) + self._stream.flush())
         is_text = self.phase == "undecided" and not self._strict
         return self._tags.bytes_of(self._held) if is_text and not _has_special(self._held) else b""
 
     def count_end_token(self) -> None:
-        self.tokens += self.phase == "thinking"
+        self.tokens += self.phase == "reasoning"
 
-    def unread(self) -> int:
-        return sum(map(len, self._thought))
+    def unread_characters(self) -> int:
+        return sum(map(len, self._reasoning))
 
-    def take_thought(self) -> str | None:
+    def take_reasoning(self) -> str | None:
         """What has been released since the last call; `None` if the model has not thought."""
-        thought, self._thought = "".join(self._thought), []
-        return thought if self.has_thought else None
+        reasoning, self._reasoning = "".join(self._reasoning), []
+        return reasoning if self.has_reasoned else None
 
-    def _open(self) -> None:
+    def _read_start(self) -> None:
         tags, body = self._tags, self._held.lstrip(_BLANK)
         if body.startswith(tags.opening):
-            self._begin_thinking(body.removeprefix(tags.opening))
+            self._begin_reasoning(body.removeprefix(tags.opening))
             return
         length = _header_length(body, tags.direct.strip(_BLANK))
         if length is None or (tags.opening.startswith(body) and len(self._held) < _LONGEST_HEADER):
@@ -134,19 +134,19 @@ class Splitter:
         else:
             self.phase = "answer"
 
-    def _begin_thinking(self, rest: str) -> None:
-        self.phase, self._held, self.has_thought = "thinking", rest, True
+    def _begin_reasoning(self, rest: str) -> None:
+        self.phase, self._held, self.has_reasoned = "reasoning", rest, True
 
-    def _think(self) -> None:
+    def _read_reasoning(self) -> None:
         closing, self.tokens = self._tags.closing, self._seen
-        thought, closed, self._held = self._held.partition(closing)
+        reasoning, closed, self._held = self._held.partition(closing)
         if closed:
             self.phase, self._header = "bridge", self._tags.bridge
         else:
-            starts = range(max(0, len(thought) - len(closing)), len(thought) + 1)
-            cut = next(start for start in starts if closing.startswith(thought[start:]))
-            thought, self._held = thought[:cut], thought[cut:]
-        self._keep(self._stream.push(self._tags.bytes_of(thought)))
+            starts = range(max(0, len(reasoning) - len(closing)), len(reasoning) + 1)
+            cut = next(start for start in starts if closing.startswith(reasoning[start:]))
+            reasoning, self._held = reasoning[:cut], reasoning[cut:]
+        self._keep(self._stream.push(self._tags.bytes_of(reasoning)))
         if closed:
             self._keep(self._stream.flush())
 
@@ -156,11 +156,11 @@ class Splitter:
                 return
             self._blanks = []
         if words := text.rstrip(_BLANK):
-            self._thought += [*self._blanks, words]
+            self._reasoning += [*self._blanks, words]
             self._blanks = []
         self._blanks.append(text[len(words) :])
 
-    def _cross(self) -> None:
+    def _read_bridge(self) -> None:
         if self._strict:
             if self._header == self._held or not self._header.startswith(self._held):
                 self.phase, self._held = "answer", ""
@@ -169,14 +169,14 @@ class Splitter:
         if (length := _header_length(body, self._header.strip(_BLANK))) is None:
             self._held = body
         elif body[:length].endswith(self._tags.opening):
-            self._begin_thinking(body[length:])
+            self._begin_reasoning(body[length:])
         else:
             self._held, self._header = body[length:].lstrip(_BLANK), ""
             self.phase = "answer" if self._held else "bridge"
 
 
-def _has_special(letters: str) -> bool:
-    return any(ord(letter) >= _FIRST_SPECIAL for letter in letters)
+def _has_special(symbols: str) -> bool:
+    return any(ord(symbol) >= _FIRST_SPECIAL for symbol in symbols)
 
 
 def _header_length(body: str, header: str) -> int | None:
