@@ -11,7 +11,7 @@ from batchmill import Request
 from batchmill_worker.executor.llama import bindings
 from batchmill_worker.executor.llama.machine import usable_cores
 from batchmill_worker.executor.prompt.builder import PromptBuilder
-from batchmill_worker.executor.scheduling.prefix_cache import common_prefix_length
+from batchmill_worker.executor.tokens import common_prefix_length
 from benchmarks.engines import Run
 
 _PARALLEL = 64

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 from collections.abc import Iterable
 from dataclasses import replace
-from functools import partial
 from typing import TYPE_CHECKING, NamedTuple
 
 import numpy as np
@@ -15,7 +14,7 @@ from batchmill.request import Request, budget_of, length_class, structure_of, to
 from batchmill_worker.executor.errors import JobError
 from batchmill_worker.executor.generation import Generation, Rules
 from batchmill_worker.executor.job import Job
-from batchmill_worker.executor.output import logprobs_json
+from batchmill_worker.executor.output.logprobs_json import LogprobsJson
 from batchmill_worker.executor.output.reasoning_parser import ReasoningParser, ReasoningTags
 from batchmill_worker.executor.prompt.builder import Prompt, PromptBuilder
 from batchmill_worker.executor.sampling.constraint import Constraint, Grammars
@@ -100,10 +99,16 @@ class Intake:
             length_class(request),
         )
         if rules.top_logprobs is not None:
-            write = logprobs_json.of_chat if request.messages else logprobs_json.of_completion
-            job.logprobs = partial(write, self._spell)
-            job.prompt_logprobs = (
-                PromptLogprobs(prompt.tokens, rules.top_logprobs) if request.echo else None
+            if request.echo:
+                job.prompt_logprobs = PromptLogprobs(prompt.tokens, rules.top_logprobs)
+            job.logprobs_json = LogprobsJson(
+                is_chat=bool(request.messages),
+                top=rules.top_logprobs,
+                pieces=self._pieces,
+                spell=self._spell,
+                end_tokens=rules.end_tokens,
+                echo=rules.echo,
+                prompt=job.prompt_logprobs,
             )
         return job
 

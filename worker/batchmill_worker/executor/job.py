@@ -3,12 +3,12 @@
 from __future__ import annotations
 
 from array import array
-from collections.abc import Callable
 from dataclasses import dataclass, replace
 
 from batchmill.attempt import AttemptKey, Checkpoint, Outcome, Reply
 from batchmill.result import Failure
 from batchmill_worker.executor.generation import Generation
+from batchmill_worker.executor.output.logprobs_json import LogprobsJson
 from batchmill_worker.executor.sampling.logprobs import PromptLogprobs
 
 
@@ -24,8 +24,7 @@ class Job:
     is_isolated: bool = False
     """It takes no cells of other jobs, and attends over none."""
     prompt_logprobs: PromptLogprobs | None = None
-    logprobs: Callable[[Job, Generation], str] | None = None
-    """Writes a finished choice's logprobs as JSON."""
+    logprobs_json: LogprobsJson | None = None
 
     @property
     def needs_prompt_logprobs(self) -> bool:
@@ -64,4 +63,9 @@ class Job:
 
     def _with_logprobs(self, generation: Generation) -> Reply:
         reply = generation.reply()
-        return replace(reply, logprobs=self.logprobs(self, generation)) if self.logprobs else reply
+        if self.logprobs_json is None:
+            return reply
+        logprobs = self.logprobs_json.format(
+            generation.tokens, generation.logprobs, generation.transcript
+        )
+        return replace(reply, logprobs=logprobs)

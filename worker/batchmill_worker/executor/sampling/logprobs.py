@@ -14,7 +14,7 @@ import numpy as np
 from batchmill_worker.executor.backend import Logits
 from batchmill_worker.executor.sampling.folded_logits import top_tokens
 from batchmill_worker.executor.sampling.sampler import check_finite
-from batchmill_worker.executor.scheduling.prefix_cache import common_prefix_length
+from batchmill_worker.executor.tokens import common_prefix_length
 
 # OpenAI's stand-in for "never". JSON has no infinity.
 _FLOOR = -9999.0
@@ -37,7 +37,7 @@ class PromptLogprobs:
     """A record for each token of a prompt but the first, which nothing predicts."""
 
     def __init__(self, prompt: array[int], top: int) -> None:
-        self._prompt = prompt
+        self.tokens = prompt
         self._top = top
         self._size = record_type(top).itemsize
         self.records = bytearray()
@@ -49,19 +49,19 @@ class PromptLogprobs:
 
     @property
     def is_complete(self) -> bool:
-        return self.count == len(self._prompt) - 1
+        return self.count == len(self.tokens) - 1
 
     def record(self, start: int, rows: Logits) -> None:
         """`rows` are the logits of the positions from `start` on."""
-        for position in range(self.count, min(start + len(rows), len(self._prompt) - 1)):
+        for position in range(self.count, min(start + len(rows), len(self.tokens) - 1)):
             self.records += logprob_record(
-                rows[position - start], self._prompt[position + 1], self._top
+                rows[position - start], self.tokens[position + 1], self._top
             )
 
     def adopt(self, other: PromptLogprobs) -> None:
         """Take what is known of a shared prefix, so that its cells can be shared too."""
         if other._top == self._top:
-            limit = min(other.count + 1, len(self._prompt))
-            shared = common_prefix_length(self._prompt, other._prompt, limit) - 1
+            limit = min(other.count + 1, len(self.tokens))
+            shared = common_prefix_length(self.tokens, other.tokens, limit) - 1
             if shared > self.count:
                 self.records = other.records[: shared * self._size]

@@ -8,6 +8,7 @@ from typing import NamedTuple
 import numpy as np
 
 from batchmill_worker.executor.backend import Backend
+from batchmill_worker.executor.tokens import common_prefix_length
 
 # An idle prefix gives way from its end, but by enough to last some steps.
 _MIN_EVICTION = 64
@@ -25,12 +26,6 @@ class PrefixMatch(NamedTuple):
     closest: int = -1
     common: int = 0
     """How many `closest` has in common, whether or not they are computed, or can be had."""
-
-
-def common_prefix_length(first: array[int], second: array[int], limit: int) -> int:
-    """How many leading tokens they share, up to `limit`, which neither may be shorter than."""
-    equal = np.frombuffer(first, np.int32, limit) == np.frombuffer(second, np.int32, limit)
-    return limit if equal.all() else int(equal.argmin())
 
 
 class PrefixCache:
