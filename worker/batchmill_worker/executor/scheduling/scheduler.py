@@ -9,7 +9,9 @@ from batchmill_worker.executor.sampling.logprobs import PromptLogprobs
 from batchmill_worker.executor.scheduling.admission import Admission
 from batchmill_worker.executor.scheduling.prefix_cache import PrefixCache, PrefixMatch
 from batchmill_worker.executor.scheduling.sequence import Sequence
-from batchmill_worker.executor.scheduling.step_policy import Step, StepPolicy, tokens_in
+from batchmill_worker.executor.scheduling.speculation import Speculation
+from batchmill_worker.executor.scheduling.step import Step, TokenCounts, total_tokens
+from batchmill_worker.executor.scheduling.step_policy import StepPolicy
 
 # A sequence waits for a prefix that another is computing, unless that is under this share of it.
 _MIN_SHARE_TO_WAIT = 1 / 32
@@ -24,9 +26,12 @@ def _rank(sequence: Sequence) -> tuple[int, int]:
 class Scheduler:
     """The first in rank is never set aside, and alone it always fits: so every sequence ends."""
 
-    def __init__(self, cache: PrefixCache, policy: StepPolicy, parallel: int) -> None:
+    def __init__(
+        self, cache: PrefixCache, policy: StepPolicy, speculation: Speculation, parallel: int
+    ) -> None:
         self.cache = cache
         self._policy = policy
+        self._speculation = speculation
         self._parallel = parallel
         self._admission = Admission(cache.cells, parallel)
         self.waiting: list[Sequence] = []  # by rank
@@ -41,15 +46,24 @@ class Scheduler:
             insort(self.waiting, Sequence(job, generation, next(self._arrivals)), key=_rank)
 
     def schedule(self) -> Step:
-        self._admit()
-        while True:
-            step = self._policy.shape(self.running)
-            if self.cache.make_room(tokens_in(step)):
-                return step
-            self._free_cells()
+        counts = self._choose_tokens()
+        return Step(counts, self._speculation.propose(counts, self.cache.cells - self.cache.used))
 
-    def computed(self, step: Step) -> None:
-        for sequence, tokens in step:
+    def reschedule(self, refused: Step) -> Step:
+        """The step to try after the backend had no room for one that fits by the count of cells.
+
+        Draft tokens are given up first, then idle prefixes, then the last running sequence.
+        """
+        if refused.drafts:
+            return Step(refused.counts, [])
+        if not self.cache.evict(self.cache.cells):
+            self._preempt_last()
+            # By the count, the preempted sequence still fits, and would be admitted again at once.
+            self._admission_paused = True
+        return Step(self._choose_tokens(), [])
+
+    def mark_computed(self, counts: TokenCounts) -> None:
+        for sequence, tokens in counts:
             sequence.computed += tokens
             self.cache.grow(sequence.slot, tokens)
             if sequence.snapshot_points and sequence.snapshot_points[0] == sequence.computed:
@@ -61,8 +75,12 @@ class Scheduler:
         self._release(sequence, keep=len(sequence.job.prompt))
         self._admission_paused = False
 
-    def holds(self, job: Job) -> bool:
-        """Whether any of its choices is still to be finished."""
+    def defragment_if_due(self, step: Step) -> None:
+        # A sequence's new cells lie together already if it ran alone, or with draft tokens.
+        if len(step.counts) > 1 and not step.drafts:
+            self.cache.defragment_if_due([s.slot for s, _ in step.counts if s.slot >= 0])
+
+    def has_unfinished(self, job: Job) -> bool:
         return not job.is_done or any(sequence.job is job for sequence in self.running)
 
     def drop(self, jobs: Collection[Job], *, failed: bool = False) -> None:
@@ -80,12 +98,13 @@ class Scheduler:
             if not (sequence.generation and sequence.has_ended):
                 insort(self.waiting, sequence, key=_rank)
 
-    def shrink(self) -> None:
-        """The backend found no room where the count of cells said there was some."""
-        if not self.cache.evict(self.cache.cells):
-            self._free_cells()
-            # The count would let it straight back in, so nothing is admitted until a job ends.
-            self._admission_paused = True
+    def _choose_tokens(self) -> TokenCounts:
+        self._admit()
+        while True:
+            counts = self._policy.shape(self.running)
+            if self.cache.make_room(total_tokens(counts)):
+                return counts
+            self._preempt_last()
 
     def _admit(self) -> None:
         while self.waiting:
@@ -152,7 +171,7 @@ class Scheduler:
             job.cached_tokens = min(match.length, len(job.prompt))
         return True
 
-    def _free_cells(self) -> None:
+    def _preempt_last(self) -> None:
         if len(self.running) == 1:
             raise RuntimeError("the KV cache has no room for a single sequence")
         self._preempt(max(self.running, key=_rank))

@@ -41,6 +41,11 @@ class Sequence:
         """Once its tokens are computed."""
         return self.generation is None or self.generation.stop_cause is not None
 
+    def accepts(self, draft_token: int) -> bool:
+        """Whether it goes on, and the one token that it has just gained is this one."""
+        is_running = self.slot >= 0 and not self.has_ended
+        return is_running and self.pending == 1 and self.tokens[-1] == draft_token
+
     def sync_tokens(self) -> None:
         """Take in the tokens that the generation has added."""
         if not self.tokens:

@@ -3,6 +3,7 @@
 from batchmill_worker.executor.backend import Backend
 from batchmill_worker.executor.scheduling.prefix_cache import PrefixCache
 from batchmill_worker.executor.scheduling.sequence import Sequence
+from batchmill_worker.executor.scheduling.step import TokenCounts, total_tokens
 
 # Longer runs go first, but for this many tokens at a stretch; then every sequence gets its turn.
 _PREFILL_TOKENS_IN_A_ROW = 4096
@@ -17,13 +18,6 @@ _LONG_PREFIX = 256
 # over too many cells of the others.
 _AMORTIZED = 64
 
-Step = list[tuple[Sequence, int]]
-"""Sequences, each with the number of its tokens to compute."""
-
-
-def tokens_in(step: Step) -> int:
-    return sum(count for _, count in step)
-
 
 class StepPolicy:
     """A step has equally many tokens of each of its sequences, unless they share most cells.
@@ -37,11 +31,11 @@ class StepPolicy:
         self._cache = cache
         self._prefilled_in_a_row = 0
 
-    def shape(self, running: list[Sequence]) -> Step:
+    def shape(self, running: list[Sequence]) -> TokenCounts:
         # llama.cpp batches recurrent states only where their slots ascend.
         return sorted(self._choose(running), key=lambda entry: entry[0].slot)
 
-    def _choose(self, running: list[Sequence]) -> Step:
+    def _choose(self, running: list[Sequence]) -> TokenCounts:
         prefilling = [sequence for sequence in running if sequence.ready > 1]
         # An urgent job has a turn after each step of the others' prompts.
         allowance = (
@@ -50,14 +44,14 @@ class StepPolicy:
             else 1
         )
         if prefilling and (self._prefilled_in_a_row < allowance or len(running) == 1):
-            step = self._prefill(prefilling, running)
-            if step:
-                self._prefilled_in_a_row += tokens_in(step)
-                return step
+            counts = self._prefill(prefilling, running)
+            if counts:
+                self._prefilled_in_a_row += total_tokens(counts)
+                return counts
         self._prefilled_in_a_row = 0
         return [(sequence, 1) for sequence in running]
 
-    def _prefill(self, prefilling: list[Sequence], running: list[Sequence]) -> Step:
+    def _prefill(self, prefilling: list[Sequence], running: list[Sequence]) -> TokenCounts:
         """Empty where one token of every sequence is more."""
         backend, to_beat = self._backend, len(running)
         top = _top_priority(prefilling)
@@ -75,28 +69,30 @@ class StepPolicy:
             sharing = self._sharing_prefix(
                 [s for s in prefilling if not s.job.is_isolated], first, most
             )
-            if tokens_in(sharing) >= _TILE:
+            if total_tokens(sharing) >= _TILE:
                 return sharing
         return _even(prefilling, size, to_beat)
 
-    def _sharing_prefix(self, prefilling: list[Sequence], first: Sequence, size: int) -> Step:
+    def _sharing_prefix(
+        self, prefilling: list[Sequence], first: Sequence, size: int
+    ) -> TokenCounts:
         """Those whose cells are mostly the cells of `first`."""
-        step: Step = []
+        counts: TokenCounts = []
         foreign = first.computed // 2
         for sequence in prefilling:
             shared = self._cache.shared(first.slot, sequence.slot)
             unshared = 0 if sequence is first else sequence.computed - shared
             if size and unshared <= foreign:
-                step.append((sequence, min(sequence.ready, size)))
-                size, foreign = size - step[-1][1], foreign - unshared
-        return step
+                counts.append((sequence, min(sequence.ready, size)))
+                size, foreign = size - counts[-1][1], foreign - unshared
+        return counts
 
 
 def _top_priority(sequences: list[Sequence]) -> int:
     return max(sequence.job.priority for sequence in sequences)
 
 
-def _even(prefilling: list[Sequence], size: int, to_beat: int) -> Step:
+def _even(prefilling: list[Sequence], size: int, to_beat: int) -> TokenCounts:
     lengths = sorted((min(sequence.ready, size) for sequence in prefilling), reverse=True)
     total, length = max(
         (min(length * min(count, size // length), size * _FULL), length)
