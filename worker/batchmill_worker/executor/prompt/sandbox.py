@@ -1,7 +1,8 @@
-"""Jinja's sandbox, with limits on a render's time and on what it builds.
+"""Jinja's sandbox, with limits on a render's CPU time and on the size of what it builds.
 
-Renders run outside the main thread, where no signal arrives. So the checks are compiled into the
-template, and an operation that could take long by itself is sized before it starts.
+Renders run outside the main thread, where no signal arrives, so the checks are compiled into the
+template. They stop a template that runs away. One that is written to evade them can still hang or
+crash the executor process, and is left to the supervisor.
 """
 
 import json
@@ -9,7 +10,9 @@ import re
 import time
 from collections.abc import Callable, Iterator, Mapping
 from contextvars import ContextVar
+from dataclasses import dataclass
 from functools import wraps
+from operator import length_hint
 from typing import Any, ClassVar, NoReturn
 
 from jinja2 import Template, TemplateError, nodes
@@ -21,56 +24,29 @@ from jinja2.utils import Namespace
 from jinja2.visitor import NodeTransformer
 
 TIME_LIMIT_S = 2.0
-"""Processor time for a short chat. Waiting on a busy machine does not count."""
+"""CPU time for a short chat. Waiting on a busy machine does not count."""
 SIZE_LIMIT = 16_000_000
 """Characters for a short chat: in any one value, and in all that is written or collected."""
 
-# Each of these earns a chat the time limit once more.
+# A chat gets the time limit once more for each of these.
 _MESSAGES_PER_LIMIT, _CHARACTERS_PER_LIMIT = 400, 10_000_000
 # A message is written once more for each macro that it passes through.
 _COPIES_OF_INPUT = 16
-_INTEGER_BITS = 16_384
-_ITEM_SIZE = 8
-_SIZED_BY_A_NUMBER = frozenset(
-    {"batch", "center", "expandtabs", "indent", "ljust", "rjust", "slice", "tojson", "zfill"}
-)
+# In characters. A bit counts for so much because arithmetic on long integers is slow.
+_ITEM_SIZE, _BIT_SIZE = 8, 1000
 
 
 class LimitError(TemplateError):
-    """A render ran out of time or of room."""
+    """A render took too long, or built too much."""
 
 
+@dataclass(slots=True)
 class _Budget:
-    __slots__ = ("_deadline", "_next_look", "_room", "_seconds", "_size")
-
-    def __init__(self, seconds: float, size: int) -> None:
-        self._seconds = seconds
-        self._size = self._room = size
-        self._deadline = time.thread_time() + seconds
-        self._next_look = time.monotonic() + seconds
-
-    def check_time(self) -> None:
-        # The thread's clock costs a system call, and cannot run ahead of the wall clock.
-        if time.monotonic() > self._next_look:
-            left = self._deadline - time.thread_time()
-            if left <= 0:
-                raise LimitError(f"it did not finish within {self._seconds:.2g} s")
-            self._next_look = time.monotonic() + left
-
-    def allow(self, size: int) -> None:
-        """For a value that replaces its parts, as text does that grows in a loop."""
-        if size > self._size:
-            self._refuse()
-        self.check_time()
-
-    def spend(self, size: int) -> None:
-        """For a value that may be kept beside all the others."""
-        self._room -= size
-        if self._room < 0:
-            self._refuse()
-
-    def _refuse(self) -> NoReturn:
-        raise LimitError(f"it built more than {self._size:,} characters")
+    seconds: float
+    size: int
+    wall_deadline: float
+    cpu_deadline: float
+    collected: int = 0
 
 
 # Unset while compiling, so that Jinja's attempts to fold checked constants fail and are dropped.
@@ -86,7 +62,9 @@ def compile_template(source: str) -> Template:
 def run_template(template: Template, names: Mapping[str, Any]) -> str:
     size = _size_of(dict(names))
     shares = 1 + len(names["messages"]) / _MESSAGES_PER_LIMIT + size / _CHARACTERS_PER_LIMIT
-    token = _budget.set(_Budget(TIME_LIMIT_S * shares, SIZE_LIMIT + _COPIES_OF_INPUT * size))
+    seconds = TIME_LIMIT_S * shares
+    deadlines = time.monotonic() + seconds, time.thread_time() + seconds
+    token = _budget.set(_Budget(seconds, SIZE_LIMIT + _COPIES_OF_INPUT * size, *deadlines))
     try:
         return template.render(names)
     finally:
@@ -102,11 +80,10 @@ class _Environment(ImmutableSandboxedEnvironment):
         )
         self.filters["tojson"] = _to_json
         self.filters = {name: _checked(name, run) for name, run in self.filters.items()}
-        self.filters |= {check.__name__: check for check in (_step, _kept, _text, _concatenated)}
+        self.filters |= {hook.__name__: hook for hook in (_check, _collect, _write)}
         self.globals["raise_exception"] = _raise_exception
-        self.globals["dict"] = lambda *pairs, **items: _kept(dict(*pairs, **items))
-        # It writes as much filler as it is asked for, in one call.
-        del self.globals["lipsum"]
+        self.globals["dict"] = lambda *pairs, **items: _collect(dict(*pairs, **items))
+        del self.globals["lipsum"]  # It writes any amount of filler in one call.
 
     def getattr(self, obj: Any, attribute: str) -> Any:
         # A namespace holds only what the template put there. Jinja's checks take ten times as long
@@ -119,125 +96,114 @@ class _Environment(ImmutableSandboxedEnvironment):
         return super().getattr(obj, attribute)
 
     def call_binop(self, context: Context, operator: str, left: Any, right: Any) -> Any:
-        budget = _budget.get()
-        if operator == "+" and isinstance(left, (str, bytes)):
-            text = left + right
-            budget.allow(len(text))
-            return text
-        if isinstance(left, int) and isinstance(right, int):
-            if operator == "**":
-                _allow_integer((left.bit_length() - 1) * right)
-            elif operator == "*":
-                _allow_integer(left.bit_length() + right.bit_length())
-        elif operator == "*":
-            times, repeated = (left, right) if isinstance(left, int) else (right, left)
-            if isinstance(times, int) and isinstance(repeated, str | bytes | list | tuple):
-                budget.spend(max(times, 0) * _size_of(repeated))
-        elif operator == "+" and isinstance(left, list | tuple):
-            # The longer list is paid for already, and sizing it on each append would be quadratic.
-            budget.spend(_size_of(min(left, right, key=len)))
-        elif operator == "%" and isinstance(left, str):
-            _foresee("format", left, right if isinstance(right, tuple) else (right,))
-        return self.binop_table[operator](left, right)
+        if operator == "+" and isinstance(left, str):
+            return _check(left + right)
+        if operator != "+":
+            _check(size=_predicted_size(operator, left, right))
+        elif isinstance(left, (list, tuple)):
+            # Sizing the longer list on each append would take quadratic time.
+            _collect(min(left, right, key=len))
+        return _check(self.binop_table[operator](left, right))
 
     def call(self, context: Context, callee: Any, /, *args: Any, **kwargs: Any) -> Any:
-        _budget.get().check_time()
         # Jinja hands out `str.format` inside a wrapper.
         subject = getattr(getattr(callee, "__dict__", {}).get("__wrapped__", callee), "__self__", 0)
         if isinstance(subject, str):
-            if callee.__name__ == "join" and args:
-                args = (list(args[0]), *args[1:])
-                _foresee("join", args[0], (subject,))
-            else:
-                _foresee(callee.__name__, subject, (*args, *kwargs.values()))
-        return super().call(context, callee, *args, **kwargs)
+            args = _as_lists(args) if callee.__name__ == "join" else args
+            _check(size=_predicted_size(callee.__name__, subject, *args, *kwargs.values()))
+        return _check(super().call(context, callee, *args, **kwargs))
 
 
 class _AddChecks(NodeTransformer):
     def visit(self, node: nodes.Node, *args: Any, **kwargs: Any) -> Any:
         self.generic_visit(node)
         if isinstance(node, nodes.For):
-            node.body.insert(0, nodes.ExprStmt(_through(_step, nodes.Const(None))))
-            node.test = node.test and _through(_step, node.test)
+            node.body.insert(0, nodes.ExprStmt(_through(_check, nodes.Const(None))))
+            node.test = node.test and _through(_check, node.test)
         elif isinstance(node, nodes.Output):
-            node.nodes = [_through(_text, piece) for piece in node.nodes]
+            node.nodes = [_through(_write, piece) for piece in node.nodes]
         elif isinstance(node, nodes.Concat):
-            return _through(_concatenated, nodes.Tuple(node.nodes, "load"))
+            return _through(_check, node)
         elif isinstance(node, nodes.List | nodes.Dict | nodes.Tuple):
             is_target = getattr(node, "ctx", "load") != "load"
             if not is_target and node.find(nodes.Name):
-                return _through(_kept, node)
+                return _through(_collect, node)
         return node
 
 
-def _through(check: Callable[[Any], Any], value: nodes.Node) -> nodes.Filter:
+def _through(hook: Callable[[Any], Any], value: nodes.Node) -> nodes.Filter:
     """A filter is the one kind of call that the sandbox does not slow down."""
-    return nodes.Filter(value, check.__name__, [], [], None, None, lineno=value.lineno or 1)
+    return nodes.Filter(value, hook.__name__, [], [], None, None, lineno=value.lineno or 1)
 
 
-def _step(value: object) -> object:
-    _budget.get().check_time()
+def _check(value: Any = None, size: int = 0) -> Any:
+    """Returns `value`, unless the time is up, or a text's length or `size` is over the limit."""
+    budget = _budget.get()
+    if (len(value) if isinstance(value, (str, bytes)) else size) > budget.size:
+        raise LimitError(f"it built more than {budget.size:,} characters")
+    # The CPU clock costs a system call, and cannot run ahead of the wall clock.
+    if time.monotonic() > budget.wall_deadline and time.thread_time() > budget.cpu_deadline:
+        raise LimitError(f"it did not finish within {budget.seconds:.2g} s")
     return value
 
 
-def _kept(value: object) -> object:
-    _budget.get().spend(_size_of(value))
+def _collect(value: Any) -> Any:
+    """For a value that may be kept beside all the others, so that their sizes add up."""
+    budget = _budget.get()
+    budget.collected += _size_of(value)
+    _check(size=budget.collected)
     return value
 
 
-def _text(value: object) -> str:
-    text = str(value)
-    _budget.get().spend(len(text))
-    return text
-
-
-def _concatenated(values: tuple[object, ...]) -> str:
-    texts = [str(value) for value in values]
-    _budget.get().allow(sum(map(len, texts)))
-    return "".join(texts)
+def _write(value: object) -> str:
+    budget, text = _budget.get(), str(value)
+    budget.collected += len(text)
+    return text if budget.collected <= budget.size else _check(size=budget.collected)
 
 
 def _checked(name: str, run: Callable[..., Any]) -> Callable[..., Any]:
     # Some filters take Jinja's own state before their subject.
-    at = int(hasattr(run, "jinja_pass_arg"))
+    subject_at = int(hasattr(run, "jinja_pass_arg"))
 
     @wraps(run)
     def checked(*args: Any, **kwargs: Any) -> Any:
-        budget = _budget.get()
-        if name == "join" and isinstance(args[at], Iterator):
-            args = (*args[:at], list(args[at]), *args[at + 1 :])
-        _foresee(name, args[at], (*args[at + 1 :], *kwargs.values()))
-        result = run(*args, **kwargs)
-        budget.allow(len(result) if isinstance(result, str) else 0)
-        return result
+        args = _as_lists(args) if name == "join" else args
+        if operands := (*args[subject_at + 1 :], *kwargs.values()):
+            _check(size=_predicted_size(name, args[subject_at], *operands))
+        return _check(run(*args, **kwargs))
 
     return checked
 
 
-def _foresee(name: str, subject: Any, arguments: tuple[Any, ...]) -> None:
-    """Refuse a filter or a string method whose result would dwarf what it is given."""
-    budget = _budget.get()
-    if name == "replace" and len(arguments) > 1:
-        text, old, new = map(str, (subject, *arguments[:2]))
-        budget.allow(len(text) + text.count(old) * (len(new) - len(old)))
-    elif name == "join" and arguments:
-        budget.allow(len(subject) * len(str(arguments[0])))
-    elif name == "format":
-        widths = [int(width) for width in re.findall(r"[%:][^\s%{}\d]{0,3}(\d+)", str(subject))]
-        if re.search(r"%\W?\*|:[^\s{}]*\{", str(subject)):
-            widths += [abs(value) for value in arguments if isinstance(value, int)]
-        budget.spend(sum(widths))
-    elif name == "round":
-        _allow_integer(max((abs(n) for n in arguments if isinstance(n, int)), default=0))
-    elif name in _SIZED_BY_A_NUMBER:
-        width = max((value for value in arguments if isinstance(value, int)), default=0)
-        repeats = {"indent": "\n", "expandtabs": "\t"}.get(name)
-        budget.spend(max(width, 0) * (1 + str(subject).count(repeats) if repeats else 1))
+def _as_lists(values: tuple[Any, ...]) -> tuple[Any, ...]:
+    return tuple(list(value) if isinstance(value, Iterator) else value for value in values)
 
 
-def _allow_integer(bits: int) -> None:
-    if bits > _INTEGER_BITS:
-        raise LimitError(f"it built a number of more than {_INTEGER_BITS:,} bits")
+def _predicted_size(*operation: Any) -> int:
+    """For the operators, filters and string methods whose result can dwarf their operands."""
+    match operation:
+        case "**", int(base), int(power):
+            return (base.bit_length() - 1) * power * _BIT_SIZE
+        case "*", int(left), int(right):
+            return (left.bit_length() + right.bit_length()) * _BIT_SIZE
+        case ("*", int(times), value) | ("*", value, int(times)):
+            return times * _size_of(value)
+        case "replace", text, old, new, *_:
+            return str(text).count(str(old)) * len(str(new))
+        case "join", left, right, *_:
+            return length_hint(left) * length_hint(right)
+        case "%" | "format", str(text), *values:
+            widths = re.findall(r"[%:][^\s%{}\d]{0,3}(\d+)", text)
+            if re.search(r"%\W?\*|:[^\s{}]*\{", text):
+                widths += re.findall(r"\d+", str(values))
+            return sum(map(int, widths))
+        case "round", _, int(digits), *_:
+            return abs(digits) * _BIT_SIZE
+        case "indent" | "expandtabs", str(text), int(width), *_:
+            return width * (1 + text.count("\n") + text.count("\t"))
+        case "batch" | "center" | "ljust" | "rjust" | "slice" | "tojson" | "zfill", _, *values:
+            return sum(value for value in values if isinstance(value, int))
+    return 0
 
 
 def _size_of(value: object) -> int:
