@@ -20,7 +20,7 @@ _KERNEL = 4
 _STATE = 16
 
 
-class _Draft:
+class _ModelFile:
     """A model file in the making. Its shapes are numpy's: the reverse of llama.cpp's."""
 
     def __init__(self, path, architecture, vocab, layers, embedding_scale=4.0):
@@ -82,94 +82,94 @@ class _Draft:
 def write_gemma3(path):
     """A layer that sees only the last `WINDOW` tokens, then one that sees them all."""
     # Gemma multiplies its embeddings by the root of their width.
-    draft = _Draft(path, "gemma3", SENTENCEPIECE, layers=2, embedding_scale=0.5)
-    draft.declare_attention()
-    draft.writer.add_sliding_window(WINDOW)
-    draft.writer.add_sliding_window_pattern(2)
+    model = _ModelFile(path, "gemma3", SENTENCEPIECE, layers=2, embedding_scale=0.5)
+    model.declare_attention()
+    model.writer.add_sliding_window(WINDOW)
+    model.writer.add_sliding_window_pattern(2)
     for layer in range(2):
-        draft.norms(layer, "attn", "post_attention", "ffn", "post_ffw")
-        draft.attention(layer)
-        draft.feed_forward(layer)
-    return draft.finish()
+        model.norms(layer, "attn", "post_attention", "ffn", "post_ffw")
+        model.attention(layer)
+        model.feed_forward(layer)
+    return model.finish()
 
 
 def write_mamba(path):
     """A recurrent state, and no KV cache."""
-    draft, rank = _Draft(path, "mamba", Vocab(), layers=2), 4
-    draft.declare_state(_INNER, rank)
+    model, rank = _ModelFile(path, "mamba", Vocab(), layers=2), 4
+    model.declare_state(_INNER, rank)
     for layer in range(2):
-        draft.norms(layer, "attn")
-        draft.weights(
+        model.norms(layer, "attn")
+        model.weights(
             layer,
-            ssm_in=draft.matrix(2 * _INNER),
-            ssm_conv1d=draft.matrix(_INNER, _KERNEL),
-            ssm_x=draft.matrix(rank + 2 * _STATE, _INNER),
-            ssm_dt=draft.matrix(_INNER, rank),
-            ssm_out=draft.matrix(_WIDTH, _INNER, scale=0.3),
+            ssm_in=model.matrix(2 * _INNER),
+            ssm_conv1d=model.matrix(_INNER, _KERNEL),
+            ssm_x=model.matrix(rank + 2 * _STATE, _INNER),
+            ssm_dt=model.matrix(_INNER, rank),
+            ssm_out=model.matrix(_WIDTH, _INNER, scale=0.3),
         )
-        draft.plain(
+        model.plain(
             layer,
             {
                 "ssm_conv1d.bias": np.zeros(_INNER),
                 "ssm_dt.bias": np.zeros(_INNER),
-                "ssm_a": draft.decay_rates(_INNER, _STATE),
+                "ssm_a": model.decay_rates(_INNER, _STATE),
                 "ssm_d": np.ones(_INNER),
             },
         )
-    return draft.finish()
+    return model.finish()
 
 
 def write_mamba2(path):
     """As Mamba, but the state is split into heads that each decay at one rate."""
-    draft, heads = _Draft(path, "mamba2", Vocab(), layers=2), _INNER // _HEAD
-    draft.declare_state(_INNER, heads)
-    draft.writer.add_ssm_group_count(1)
+    model, heads = _ModelFile(path, "mamba2", Vocab(), layers=2), _INNER // _HEAD
+    model.declare_state(_INNER, heads)
+    model.writer.add_ssm_group_count(1)
     channels = _INNER + 2 * _STATE
     for layer in range(2):
-        draft.norms(layer, "attn")
-        draft.weights(
+        model.norms(layer, "attn")
+        model.weights(
             layer,
-            ssm_in=draft.matrix(_INNER + channels + heads),
-            ssm_conv1d=draft.matrix(channels, _KERNEL),
+            ssm_in=model.matrix(_INNER + channels + heads),
+            ssm_conv1d=model.matrix(channels, _KERNEL),
             ssm_norm=np.ones((1, _INNER)),
-            ssm_out=draft.matrix(_WIDTH, _INNER),
+            ssm_out=model.matrix(_WIDTH, _INNER),
         )
-        draft.plain(
+        model.plain(
             layer,
             {
                 "ssm_conv1d.bias": np.zeros(channels),
                 "ssm_dt.bias": np.zeros(heads),
-                "ssm_a": draft.decay_rates(heads, 1),
+                "ssm_a": model.decay_rates(heads, 1),
                 "ssm_d": np.ones((heads, 1)),
             },
         )
-    return draft.finish()
+    return model.finish()
 
 
 def write_qwen35(path):
     """A gated delta net layer, then an attention layer: both a state and a KV cache."""
-    draft, heads = _Draft(path, "qwen35", Vocab(), layers=2), _WIDTH // _STATE
-    draft.declare_attention()
-    draft.declare_state(_WIDTH, heads)
-    draft.writer.add_ssm_group_count(heads)
-    draft.writer.add_full_attention_interval(2)
-    draft.writer.add_rope_dimension_sections([6, 5, 5, 0])
-    draft.weights(
+    model, heads = _ModelFile(path, "qwen35", Vocab(), layers=2), _WIDTH // _STATE
+    model.declare_attention()
+    model.declare_state(_WIDTH, heads)
+    model.writer.add_ssm_group_count(heads)
+    model.writer.add_full_attention_interval(2)
+    model.writer.add_rope_dimension_sections([6, 5, 5, 0])
+    model.weights(
         0,
-        attn_qkv=draft.matrix(3 * _WIDTH),
-        attn_gate=draft.matrix(_WIDTH),
-        ssm_conv1d=draft.matrix(3 * _WIDTH, _KERNEL),
-        ssm_alpha=draft.matrix(heads),
-        ssm_beta=draft.matrix(heads),
+        attn_qkv=model.matrix(3 * _WIDTH),
+        attn_gate=model.matrix(_WIDTH),
+        ssm_conv1d=model.matrix(3 * _WIDTH, _KERNEL),
+        ssm_alpha=model.matrix(heads),
+        ssm_beta=model.matrix(heads),
         ssm_norm=np.ones(_STATE),
-        ssm_out=draft.matrix(_WIDTH, scale=1.5),
+        ssm_out=model.matrix(_WIDTH, scale=1.5),
     )
-    draft.plain(0, {"ssm_dt.bias": np.zeros(heads), "ssm_a": draft.decay_rates(heads)})
-    draft.attention(1, gated=True)
+    model.plain(0, {"ssm_dt.bias": np.zeros(heads), "ssm_a": model.decay_rates(heads)})
+    model.attention(1, gated=True)
     for layer in range(2):
-        draft.norms(layer, "attn", "post_attention")
-        draft.feed_forward(layer)
-    return draft.finish()
+        model.norms(layer, "attn", "post_attention")
+        model.feed_forward(layer)
+    return model.finish()
 
 
 WRITERS = {

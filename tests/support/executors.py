@@ -42,7 +42,7 @@ class Executor:
         return outcome.replies[0]
 
 
-def in_legs(executor, job, steps):
+def run_interrupted(executor, job, steps):
     """Run it, but withdraw it every `steps` steps. Returns its outcome and checkpoints."""
     checkpoints = []
     while True:

@@ -19,7 +19,7 @@ END = 0
 def next_token(tokens):
     """Depends on every token so far, so one wrong cell changes the reply."""
     digest = crc32(bytes(tokens := list(tokens)))
-    # After a first token of 3, most tokens repeat an earlier one, so that drafts are right.
+    # After a first token of 3, most tokens repeat an earlier one, so that draft tokens match.
     return tokens[-5] if tokens[0] == 3 and len(tokens) > 5 and digest % 9 else digest % VOCABULARY
 
 

@@ -7,7 +7,7 @@ import pytest
 from batchmill_worker.executor.llama import bindings
 from batchmill_worker.executor.scheduling import speculation
 from tests.support.architectures import WINDOW, WRITERS
-from tests.support.executors import Executor, assert_greedy, assignment, in_legs, token_ids
+from tests.support.executors import Executor, assert_greedy, assignment, run_interrupted, token_ids
 from tests.support.tiny_models import END_OF_TEXT, EOS, TURN
 
 ENDS = [EOS, TURN, END_OF_TEXT]
@@ -100,14 +100,14 @@ def test_jobs_that_outgrow_the_cache_are_preempted_and_go_on_unchanged(model):
 def test_a_job_that_is_withdrawn_goes_on_unchanged_from_its_checkpoints(model, prefix_reuse):
     job = assignment({"prompt": STEM}, max_tokens=30, ignore_eos=True)
     executor = Executor(model, context=256, prefix_reuse=prefix_reuse)
-    outcome, checkpoints = in_legs(executor, job, 7)
+    outcome, checkpoints = run_interrupted(executor, job, 7)
     assert len(checkpoints) >= 3
     assert len(token_ids(outcome.replies[0])) == 30
     assert_greedy(model, STEM, outcome.replies[0], ENDS)
 
 
 def test_wrong_draft_tokens_leave_no_trace(model, monkeypatch, steps):
-    """Drafts are made from the slightest match, so most are wrong."""
+    """Draft tokens are proposed from the slightest match, so most are wrong."""
     monkeypatch.setattr(speculation, "_MISMATCH_WEIGHT", 0.3)
     executor = Executor(model, parallel=2, context=256, kv_cache=512)
     steps.clear()

@@ -6,7 +6,14 @@ import numpy as np
 import pytest
 
 from batchmill.attempt import choice_seed
-from tests.support.executors import Executor, assignment, in_legs, logits_alone, summary, token_ids
+from tests.support.executors import (
+    Executor,
+    assignment,
+    logits_alone,
+    run_interrupted,
+    summary,
+    token_ids,
+)
 from tests.support.tiny_models import END_OF_TEXT, EOS, TURN, Vocab, write_scripted_model
 
 ENDS = [EOS, TURN, END_OF_TEXT]
@@ -49,9 +56,9 @@ def test_neighbouring_seeds_share_no_choice():
 def test_choices_resume_exactly_and_no_token_is_generated_twice(abc, fields):
     job = assignment({"prompt": "Go", "temperature": 9, "max_tokens": 20, **fields})
     executor = Executor(abc, parallel=2)
-    whole, _ = in_legs(executor, job, 1000)
+    whole, _ = run_interrupted(executor, job, 1000)
     once = executor.engine.generated_tokens
-    resumed, checkpoints = in_legs(executor, job, 3)
+    resumed, checkpoints = run_interrupted(executor, job, 3)
     assert resumed.replies == whole.replies
     assert executor.engine.generated_tokens == 2 * once
     assert len({checkpoint.stretch.index for checkpoint in checkpoints}) > 1
@@ -114,7 +121,7 @@ def test_the_guard_ends_a_loop_at_the_same_token_after_a_resume_and_only_if_aske
     job = {"prompt": "Go", "ignore_eos": True, "logit_bias": {ID(b"a"): 1}, "max_tokens": 300}
     executor = Executor(abc)
     assert executor.reply(job).stop_cause == "max_tokens"
-    outcome, _ = in_legs(executor, assignment(job, repetition_guard=True), 100)
+    outcome, _ = run_interrupted(executor, assignment(job, repetition_guard=True), 100)
     assert summary(outcome.replies[0])[1:] == ("length", "repetition", 256)
 
 

@@ -1,4 +1,4 @@
-"""Logprobs and scoring on real llama.cpp, against a calculation of their own."""
+"""Logprobs of replies and prompts on real llama.cpp, against a calculation of their own."""
 
 import json
 

@@ -1,4 +1,4 @@
-"""Thinking apart from the answer, with real vocabularies and templates."""
+"""Reasoning is split from the answer, with real vocabularies and templates."""
 
 import json
 import re
@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 
 from batchmill.attempt import join_stretches
-from tests.support.executors import Executor, assignment, in_legs
+from tests.support.executors import Executor, assignment, run_interrupted
 from tests.support.tiny_models import CONTROL, EOS, THINKING, Vocab, write_random_model
 
 TAGS = ("<think>", "</think>")
@@ -45,7 +45,7 @@ class Speaker:
         return [entries[piece] for piece in re.findall(pattern, text.encode())]
 
     def say(self, text, request="Hi", **fields):
-        """The reply. It is resumed after each token, and its stretches must add up to it."""
+        """The reply. It is resumed after each token, and its checkpoints must add up to it."""
         job, checkpoints = assignment(request, **fields), []
         for token in [*self.tokens(text), EOS]:
             (prepared,) = self.executor.intake.prepare([job.after(checkpoints)]).jobs
@@ -147,7 +147,7 @@ def test_channel_names_reach_neither_text(speakers, text, expected):
 def test_a_constraint_leaves_the_reasoning_free_and_holds_the_answer(speakers, kind):
     speaker = speakers[kind]
     opening, closing = ("<|channel|>analysis<|message|>", "<|end|>") if kind == "channels" else TAGS
-    # Once it has thought, the model wants nothing but "x", which neither tags nor choices allow.
+    # Once it has reasoned, the model wants nothing but "x", which neither tags nor choices allow.
     reply = speaker.say(f"{opening}free{closing}" + "x" * 40, guided_choice=["yes", "no"])
     assert parts(reply) == ("free", "no", "stop")
     direct = speaker.say(
@@ -160,5 +160,5 @@ def test_a_constrained_reply_cannot_stop_while_reasoning(speaker):
     job = assignment(
         "Hi", reasoning_effort="high", guided_choice=["a"], logit_bias={EOS: 100}, max_tokens=9
     )
-    outcome, _ = in_legs(speaker.executor, job, 4)
+    outcome, _ = run_interrupted(speaker.executor, job, 4)
     assert parts(outcome.replies[0])[1:] == ("", "length")

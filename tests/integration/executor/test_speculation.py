@@ -1,4 +1,4 @@
-"""Guesses from a job's own text save steps, and change no reply."""
+"""Draft tokens from a job's own text save steps, and change no reply."""
 
 import json
 

@@ -7,7 +7,7 @@ THINK = ReasoningFormat("<think>", "</think>", "\n\n")
 
 
 def template(reply, prompt=""):
-    """`reply` stands before an answer, with REASONING where the thinking goes."""
+    """`reply` stands before an answer, with REASONING where the reasoning goes."""
     source = (
         "{% for m in messages %}<turn>{{ m.role }}:{% if m.role == 'assistant' %}"
         + reply.replace("REASONING", "{{ m.reasoning }}")

@@ -53,8 +53,8 @@ def test_every_job_gets_its_own_reply_and_no_cell_leaks(seed):
         if pick.random() < 0.4:
             # Any job leaves. It is cancelled, or comes back with nothing but its checkpoints.
             old, _ = key = pick.choice(list(engine.jobs))
-            stretches = [checkpoint.stretch for checkpoint in engine.withdraw({key})[0]]
-            saved[old] = join_stretches([*saved.get(old, ()), *stretches])
+            deltas = [checkpoint.stretch for checkpoint in engine.withdraw({key})[0]]
+            saved[old] = join_stretches([*saved.get(old, ()), *deltas])
             if pick.random() < 0.3:
                 del expected[old]
                 thrown_away += sum(reply.tokens for reply in saved[old])

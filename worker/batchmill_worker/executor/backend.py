@@ -20,7 +20,7 @@ class Chunk:
     start: int
     tokens: Sequence[int]
     outputs: int
-    """How many of them, from the last one back, need their logits."""
+    """How many of the last tokens need their logits."""
 
 
 class Backend(Protocol):
@@ -32,14 +32,14 @@ class Backend(Protocol):
     max_outputs: int
     """The most rows of logits in one step."""
     step_cost: int
-    """What a step costs before its first token, in tokens."""
+    """The fixed cost of a step, as the number of tokens that take as long."""
     gil_free: Event
-    """Set while the model computes, when other threads can have the interpreter for free."""
+    """Set while the model computes, when other threads can take the GIL without delaying it."""
     has_state: bool
     """Whether a slot holds a recurrent state, which cannot be wound back."""
 
     def decode(self, chunks: list[Chunk]) -> Logits | None:
-        """The chunks' outputs in order, valid until the next call.
+        """A row of logits for each of the chunks' outputs, valid until the next call.
 
         `None` means that the cache has no room, and that nothing has changed.
         """
@@ -54,6 +54,9 @@ class Backend(Protocol):
         """Give the empty `target` the first `length` cells of `source`, without copying."""
 
     def defragment(self, spans: list[tuple[int, int]]) -> None:
-        """Where it helps, put each slot's cells from a position on together. None is shared."""
+        """For each (slot, position), move the slot's cells from there on next to each other.
+
+        None of those cells is shared. A backend that would not gain from this may do nothing.
+        """
 
     def truncate(self, slot: int, length: int) -> None: ...

@@ -59,7 +59,7 @@ class Engine:
         return list(self.jobs.keys() - {sequence.job.key for sequence in self.scheduler.running})
 
     def withdraw(self, keys: Collection[AttemptKey]) -> tuple[list[Checkpoint], list[AttemptKey]]:
-        """Let go of these jobs. Returns their last checkpoints, and which of them were here."""
+        """Remove these jobs. Returns their last checkpoints, and which of them were here."""
         leaving = [job for key, job in self.jobs.items() if key in keys]
         self.scheduler.drop(set(leaving))
         for job in leaving:
@@ -132,7 +132,8 @@ class Engine:
                     self._ended.append(self._forget(sequence.job).outcome())
 
     def _fail(self, job: Job, error: JobError) -> None:
-        # A NaN may have come from a relative in the same step: attention weighs it with zero.
+        # The NaN may come from another job in the same step: attention masks that job's cells by
+        # a weight of zero, and zero times NaN is NaN. So a job gets a second try, in isolation.
         if error.failure.code == "invalid_logits" and not job.is_isolated:
             self.scheduler.restart_isolated(job)
         else:

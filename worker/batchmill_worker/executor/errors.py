@@ -1,4 +1,4 @@
-"""The two ways in which the executor says no."""
+"""The executor's errors: one for its set-up, and one for a single job."""
 
 from batchmill.result import Failure
 

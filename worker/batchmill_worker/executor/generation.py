@@ -28,7 +28,7 @@ class Rules:
     pieces: list[bytes]
     """The bytes of each token of the vocabulary."""
     room: int
-    """What the context leaves after the prompt."""
+    """How many tokens the context has room for after the prompt."""
     max_tokens: int | None = None
     min_tokens: int = 0
     end_tokens: Collection[int] = ()
@@ -76,7 +76,7 @@ class Generation:
         return self.rules.limit - len(self.tokens)
 
     def resume(self, saved: Reply) -> None:
-        """Go on from checkpoints. All of them are kept, even past this executor's context."""
+        """Continue from checkpoints. All their tokens are kept, even beyond the context size."""
         for token in np.frombuffer(saved.token_ids, "<i4").tolist():
             self._take(token)
         self.logprobs += saved.scores
@@ -85,7 +85,7 @@ class Generation:
         self.take_delta()
 
     def start(self) -> None:
-        """Go as far as is possible without the model."""
+        """Check the limits, and add the tokens that a constraint forces. Needs no logits."""
         if not self.stop_cause:
             self._check_limits()
             self._take_forced()
@@ -105,7 +105,7 @@ class Generation:
         return params.filters, (params.seed, position)
 
     def advance(self, token: int, logits: Logits) -> int:
-        """Add the token drawn from the prepared `logits`, and those it forces. Counts them."""
+        """Add the sampled token and any forced tokens after it. Returns how many were added."""
         before = len(self.tokens)
         if not math.isfinite(logit := logits[token]):
             check_finite(float(logit), f" at token {before + 1}")
@@ -119,7 +119,7 @@ class Generation:
         return len(self.tokens) - before
 
     def take_delta(self) -> Reply:
-        """What is new since the last one."""
+        """What has been generated since the last call."""
         delta = self._reply(*self.transcript.take_delta(), self.saved_tokens, self._saved_logprobs)
         self.saved_tokens, self._saved_logprobs = len(self.tokens), len(self.logprobs)
         return delta
@@ -202,7 +202,7 @@ class Generation:
             self._end("context")
 
     def _end(self, cause: StopCause) -> None:
-        """A stop string that the last token completes, or lets stand, beats any other cause."""
+        """If the text that was held back contains a stop string, that overrides `cause`."""
         flushed = self.transcript.flush()
         if (stop := self.transcript.stopped_by) is not None:
             cause = "end_token" if stop in self.rules.end_strings else "stop_string"

@@ -28,11 +28,11 @@ if TYPE_CHECKING:
 
 class Prepared(NamedTuple):
     jobs: list[Job]
-    """To run, the long first and relatives together."""
+    """The jobs to run: the largest budgets first, and similar prompts next to each other."""
     outcomes: list[Outcome]
-    """Of the jobs that end at once."""
+    """The outcomes of the jobs that ended without needing the model."""
     forced_tokens: int
-    """Those that open a reply. The engine counts only what it adds itself."""
+    """Tokens forced at the start of replies, which the engine does not count."""
 
 
 class Intake:
@@ -78,7 +78,8 @@ class Intake:
         prompt = self._prompts.build(request, assignment.created_at)
         rules = self._rules(request, prompt, assignment.budget or budget_of(request))
         has_prompt_logprobs = request.echo and rules.top_logprobs is not None
-        # What a worker with more context has made is kept, and ends as `context`.
+        # A job that resumes from a worker with a larger context keeps its text, and ends as
+        # `context`. That cannot work if the whole prompt must be computed again for its logprobs.
         if rules.room < (rules.max_tokens != 0) and (has_prompt_logprobs or not assignment.saved):
             raise JobError(
                 "context_length_exceeded",

@@ -22,7 +22,7 @@ class Job:
     """The part of the prompt that was found in the cache at the first admission."""
     length_class: int = 0
     is_isolated: bool = False
-    """It takes no cells of other jobs, and attends over none."""
+    """It reuses no other job's prefix, and joins no step that attends over others' cells."""
     prompt_logprobs: PromptLogprobs | None = None
     logprobs_json: LogprobsJson | None = None
 
@@ -32,13 +32,13 @@ class Job:
 
     @property
     def is_done(self) -> bool:
-        # The last choices are the last to start.
+        # In reverse, because the last choice starts last and is the likeliest to be unfinished.
         return (
             all(g.stop_cause for g in reversed(self.generations)) and not self.needs_prompt_logprobs
         )
 
     def checkpoints(self) -> list[Checkpoint]:
-        """What is new since the last ones."""
+        """One for each choice that has generated tokens since the last call."""
         return [
             Checkpoint(
                 *self.key,
@@ -48,7 +48,7 @@ class Job:
                 prompt_tokens=len(self.prompt),
                 cached_tokens=self.cached_tokens,
             )
-            # Until it is admitted, it has only forced tokens, which are free and prove nothing.
+            # Before admission it has only forced tokens, which must not count as progress.
             for generation in self.generations
             if self.cached_tokens is not None and len(generation.tokens) > generation.saved_tokens
         ]

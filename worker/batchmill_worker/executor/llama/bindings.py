@@ -27,7 +27,7 @@ _CELL_PADDING = 256
 _LOG_ERROR = 4
 _GPU_DEVICE_TYPES = (1, 2)  # discrete, integrated
 _NO_ROOM = 1
-# Scoring a prompt takes a row of logits for each token.
+# Prompt logprobs take a row of logits for each token.
 _MIN_OUTPUTS = 128
 _STATE_HEADER_BYTES = 64
 # The ggml type, and the bytes of one number.
@@ -36,7 +36,7 @@ _KV_TYPES = {
     "q8_0": (lib.GGML_TYPE_Q8_0, 34 / 32),
     "q4_0": (lib.GGML_TYPE_Q4_0, 18 / 32),
 }
-# What a step costs before its first token, in tokens. The GPU's figure is a cautious guess.
+# The fixed cost of a step, in tokens. The GPU's figure is a cautious guess.
 _CPU_STEP_COST, _GPU_STEP_COST = 4, 16
 
 _errors: deque[str] = deque(maxlen=8)
@@ -160,7 +160,7 @@ class Vocabulary:
 
     @cached_property
     def _lead(self) -> bytes:
-        """Takes that space, and merges with nothing."""
+        """A prefix that absorbs SentencePiece's leading space, and merges with no text."""
         return b"\x02" if lib.llama_vocab_type(self._handle) != lib.LLAMA_VOCAB_TYPE_BPE else b""
 
     def _tokenize(self, data: bytes, parse_special: bool) -> "array[int]":
@@ -219,7 +219,7 @@ class Model:
         return Footprint(math.ceil(layers * kv_heads * (key + value) * _KV_TYPES[kv_type][1]))
 
     def _measured_footprint(self, kv_type: KvType) -> Footprint:
-        """Each architecture shapes its state in its own way, so two tokens are tried."""
+        """Each architecture shapes its state in its own way, so measure it on two tokens."""
         least = Sizes(parallel=1, context=2, kv_cache=2, threads=1, kv_type=kv_type)
         with closing(Context(self, least)) as trial:
             sizes = []
@@ -250,7 +250,7 @@ class Context:
         self.has_state = model.has_state
         self.slots = slots_for(sizes.parallel, self.has_state)
         self.max_outputs: int = min(max(self.slots, _MIN_OUTPUTS), params.n_batch)
-        # On a GPU, `defragment` would make a transfer of each cell. It needs a slot to itself.
+        # On a GPU, `defragment` would copy each cell separately. It also needs a spare slot.
         self._defragments = not model.on_gpu and self.slots < min(MAX_SLOTS, params.n_batch)
         self._defragments &= not (self.has_state or lib.llama_model_n_swa(model.handle))
         params.n_seq_max = self.slots + self._defragments

@@ -13,7 +13,7 @@ _CPU_MEMORY_SHARE = 0.4
 # llama.cpp zeroes the whole cache at start, so on a CPU it takes no more than is likely used.
 _CPU_TOKENS_PER_JOB = 1024
 MAX_SLOTS = 256
-# Beyond those that run, to keep the recurrent states of shared prefixes.
+# Extra slots, which keep the recurrent states of shared prefixes.
 _SPARE_STATE_SLOTS = 2
 
 

@@ -1,7 +1,7 @@
-"""Part a reply into its thinking and its answer, token by token.
+"""Split a reply into its reasoning and its answer, token by token.
 
-Tags may be special tokens, ordinary text, or both. So all is matched as strings of *letters*: one
-for each byte of ordinary text, and one for each special token that a tag holds.
+Tags may be special tokens, ordinary text, or both. So everything is matched as strings of
+*symbols*: one for each byte of ordinary text, and one for each special token in a tag.
 """
 
 from __future__ import annotations
@@ -17,12 +17,12 @@ from batchmill_worker.executor.prompt.reasoning_format import Phase, ReasoningFo
 
 _BLANK = " \t\r\n"
 _FIRST_SPECIAL = 256
-# What has not become a tag after this many letters is text.
+# What has not become a tag after this many symbols is text.
 _LONGEST_HEADER = 256
 
 
 class ReasoningTags:
-    """One model's `ReasoningFormat`, in letters."""
+    """One model's `ReasoningFormat`, in symbols."""
 
     def __init__(self, form: ReasoningFormat, specials: Mapping[str, int], pieces: list[bytes]):
         parts = (form.opening, form.closing, form.bridge, form.direct)
@@ -58,7 +58,7 @@ class ReasoningTags:
 
 
 class ReasoningParser:
-    """Keeps the thinking, without the white space around it, and passes on the answer.
+    """Keeps the reasoning, without the white space around it, and passes on the answer.
 
     With `strict`, the caller allows only `next_tokens`, and the answer starts at a token's start.
     """
@@ -69,15 +69,15 @@ class ReasoningParser:
         self.phase: Phase | Literal["bridge"] = phase
         self.has_reasoned = phase == "reasoning"
         self.tokens = 0
-        """Those of the reply up to the end of the closing tag."""
+        """How many tokens are reasoning: all up to the end of the closing tag."""
         self._seen = 0
         self._held = ""
         self._header = ""
-        """What is still expected between the thinking and the answer."""
+        """What is still expected between the reasoning and the answer."""
         self._stream = TextStream()
         self._reasoning: list[str] = []
         self._blanks: list[str] | None = None
-        """White space that may prove to be the thinking's end; `None` before its first word."""
+        """White space that may prove to be the reasoning's end; `None` before its first word."""
 
     @property
     def may_answer(self) -> bool:
@@ -85,7 +85,7 @@ class ReasoningParser:
         return self.phase == "undecided" and not self._held and not self._tags.direct
 
     def next_tokens(self) -> list[int]:
-        """Those that carry on a tag, in the `undecided` and `bridge` phases."""
+        """The tokens that continue a tag, in the `undecided` and `bridge` phases."""
         tags, held = self._tags, self._held
         wanted = tags.starts if self.phase == "undecided" else (self._header,)
         rests = [tag.removeprefix(held) for tag in wanted if tag.startswith(held)]
@@ -117,7 +117,7 @@ class ReasoningParser:
         return sum(map(len, self._reasoning))
 
     def take_reasoning(self) -> str | None:
-        """What has been released since the last call; `None` if the model has not thought."""
+        """What has been released since the last call; `None` if the model has not reasoned."""
         reasoning, self._reasoning = "".join(self._reasoning), []
         return reasoning if self.has_reasoned else None
 
@@ -180,9 +180,9 @@ def _has_special(symbols: str) -> bool:
 
 
 def _header_length(body: str, header: str) -> int | None:
-    """How much of `body` is `header`; `None` while that is open.
+    """How much of `body` is `header`; `None` if it is too early to tell.
 
-    Between the special tokens at its two ends a model may vary it, as gpt-oss does before JSON.
+    A model may vary the text between the header's two special tokens, as gpt-oss does for JSON.
     """
     if body.startswith(header):
         return len(header)

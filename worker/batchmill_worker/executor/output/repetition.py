@@ -8,7 +8,7 @@ from array import array
 LONGEST_BLOCK = 2048
 # written this many times running, over at least this many tokens.
 REPEATS, SPAN = 4, 256
-# A stretch of this length that was seen before suggests the block.
+# When an n-gram of this length comes again, the distance is taken as the block's length.
 _NGRAM = 24
 
 
@@ -16,7 +16,7 @@ class RepetitionGuard:
     def __init__(self) -> None:
         self._period = 0
         self._matched = 0
-        # Where each clue last ended. Two generations keep the memory bounded.
+        # Where each n-gram last ended. Dropping the older table in turn keeps the memory bounded.
         self._recent: dict[bytes, int] = {}
         self._older: dict[bytes, int] = {}
 

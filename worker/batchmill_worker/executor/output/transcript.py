@@ -1,4 +1,4 @@
-"""A choice's tokens as text: thinking apart from answer, and in stretches for checkpoints."""
+"""A choice's tokens as text: reasoning and answer, whole or as deltas for checkpoints."""
 
 from collections.abc import Collection
 
@@ -58,7 +58,7 @@ class Transcript:
         )
 
     def take_delta(self) -> tuple[str, str | None]:
-        """The text and the thinking that are new since the last stretch."""
+        """The text and the reasoning that are new since the last call."""
         text, self._text = "".join(self._text), []
         reasoning = self.parser.take_reasoning() if self.parser else None
         self._saved_text.append(text)

@@ -47,7 +47,7 @@ class PromptBuilder:
         self._inside_uncut = re.compile(f"(?=(?:{uncut})).", re.DOTALL)
 
     def build(self, request: Request, date: datetime | None = None) -> Prompt:
-        """With BOS once if the model wants it. A raw prompt may hold special tokens."""
+        """Starts with one BOS if the model wants it. A raw prompt may hold special tokens."""
         vocabulary = self._vocabulary
         if isinstance(request.prompt, list):
             self.check_tokens("prompt", request.prompt)
@@ -75,7 +75,7 @@ class PromptBuilder:
             )
 
     def _chat(self, request: Request, date: datetime | None) -> Prompt:
-        """A special token typed in a message passes the template as a stand-in, and stays text."""
+        """A special token typed in a message stays text: the template sees a stand-in for it."""
         stand_ins: dict[str, str] = {}
 
         def stand_in(match: re.Match[str]) -> str:

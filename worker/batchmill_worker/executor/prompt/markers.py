@@ -21,9 +21,9 @@ _TAG = r"<[^<>\s]+>|\[[A-Z_/]+\]"
 @dataclass(frozen=True, slots=True)
 class TurnMarkers:
     ending: frozenset[str] = frozenset()
-    """Open a new turn, and so end a reply."""
+    """The markers that open a new turn, and so end a reply."""
     inner: frozenset[str] = frozenset()
-    """Part the messages inside one reply."""
+    """The markers between the messages of one reply. They neither end it nor appear in it."""
 
 
 def any_of(texts: Iterable[str]) -> str:
@@ -65,7 +65,7 @@ def find_turn_markers(
 def _inside_a_reply(
     template: ChatTemplate, question: dict[str, str], answer: dict[str, str]
 ) -> str:
-    """What a model would write itself before its answer, when it thinks first."""
+    """What a model would write itself before its answer, when it reasons first."""
     prompt = template.sample([question])
     chat = template.sample([question, answer], open_reply=False)
     header, whole = prompt.rpartition(QUESTION)[2], between(chat, QUESTION, ANSWER)

@@ -1,4 +1,4 @@
-"""Find how a model marks its thinking, by rendering sample chats and reading around the thought."""
+"""Find how a model marks its reasoning, by rendering sample chats and reading around it."""
 
 import re
 from collections.abc import Collection
@@ -15,7 +15,7 @@ from batchmill_worker.executor.prompt.template import (
 
 Phase = Literal["undecided", "reasoning", "answer"]
 
-# For templates that leave thinking out of the history, where no sample can show it.
+# For templates that leave reasoning out of the history, where no sample can show it.
 _KNOWN_PAIRS = (
     ("<think>", "</think>"),
     ("[THINK]", "[/THINK]"),
@@ -33,13 +33,13 @@ _SPELLED_PAIR = re.compile(rf"((?:{_TAG})(\w+(?:{_TAG})))\s*{REASONING}\s*((?:{_
 @dataclass(frozen=True, slots=True)
 class ReasoningFormat:
     opening: str
-    """Opens the thinking at the start of a reply. No white space around it."""
+    """Opens the reasoning at the start of a reply. No white space around it."""
     closing: str
-    """The one marker that ends the thinking."""
+    """The one marker that ends the reasoning."""
     bridge: str = ""
     """Exactly what the template puts between `closing` and the answer."""
     direct: str = ""
-    """The header that the model writes itself before an answer with no thinking."""
+    """The header that the model writes itself before an answer with no reasoning."""
     closing_ends_turns: bool = field(default=False, compare=False)
     """`closing` ends the user's message too, so it says nothing at the end of a prompt."""
 
@@ -100,7 +100,7 @@ def find_reasoning_format(
 def _shown_pair(
     before: str, after: str, prompt: str, specials: Collection[str]
 ) -> tuple[str, str] | None:
-    """`before` and `after` surround a thought in the history; `prompt` opens a new reply."""
+    """`before` and `after` surround the reasoning in the history; `prompt` opens a new reply."""
     if spelled := _SPELLED_PAIR.search(before + REASONING + after):
         return spelled[1], spelled[3]
     before, after, prompt = before.rstrip(), after.strip(), prompt.rstrip()
@@ -116,7 +116,7 @@ def _shown_pair(
     elif shorter and shorter != longer and longer.startswith(shorter):
         opening = longer.removeprefix(shorter)
     else:
-        # The template opens the thinking itself, so the prompt does not show where that starts.
+        # The template opens the reasoning itself, so the prompt does not show where that starts.
         opening = max(filter(before.endswith, markers), key=len, default="")
     return (opening.strip(), closing) if opening.strip() else None
 

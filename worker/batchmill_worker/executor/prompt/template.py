@@ -1,4 +1,4 @@
-"""A model's chat template, given a chat in the shape that it reads, as transformers gives it."""
+"""Render a model's chat template as transformers does, adapting the chat to what it expects."""
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
@@ -85,7 +85,7 @@ class ChatTemplate:
         return _cut(text, last["content"]) if continue_last else text
 
     def sample(self, messages: Chat, *, open_reply: bool = True, **variables: object) -> str:
-        """A render to learn about the template from: empty where it fails."""
+        """Render a sample chat, to learn about the template. Empty if that fails."""
         if self._source is None or isinstance(self._prepared, str):
             return ""
         template, dialect = self._prepared
@@ -96,7 +96,7 @@ class ChatTemplate:
 
     @cached_property
     def _prepared(self) -> tuple[Template, _Dialect] | str:
-        """The reason instead, if no chat can work, so that only the first job waits to learn it."""
+        """The compiled template, or why no chat can work. Cached, so only one job waits for it."""
         try:
             template = compile_template(self._source or "")
             dialect = self._find_shape(template)
@@ -166,7 +166,7 @@ def _cut(text: str, content: str) -> str:
     if not found or content.strip() not in head:
         raise _failure(
             "it drops or rewrites the last message, so that message cannot be continued; "
-            "send its thinking as `reasoning_content`, or send a raw `prompt`"
+            "send its reasoning as `reasoning_content`, or send a raw `prompt`"
         )
     # A template that trimmed the space after the mark would have trimmed the message's own.
     return head if tail.startswith(" ") else head.rstrip()

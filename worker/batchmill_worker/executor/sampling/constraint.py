@@ -26,9 +26,9 @@ from batchmill_worker.executor.errors import JobError
 _COMPILED = 256
 # A schema that requires itself forces text for ever.
 _MAX_FORCED_BYTES = 2**16
-# llguidance follows a chain of `$ref`s by recursion. This holds the longest there can be.
+# llguidance follows a chain of `$ref`s by recursion. This fits the longest that a request can hold.
 _STACK_BYTES = 2**30
-# It reads a schema's numbers as doubles.
+# llguidance reads a schema's numbers as doubles.
 _MAX_EXACT = 2**53
 _LIMITS = LLParserLimits(verbose_errors=False)
 
@@ -48,7 +48,7 @@ class _Vocabulary:
 
 
 class Grammars:
-    """Compiles each distinct structure once, also one that is invalid."""
+    """Compiles each distinct structure once, even an invalid one."""
 
     def __init__(
         self,
@@ -63,7 +63,7 @@ class Grammars:
         self._reserved = {*reserved, *end_tokens}
         self._tokenize = tokenize
         self._compile = lru_cache(_COMPILED)(self._compile_on_a_deep_stack)
-        # The first one builds the tokenizer, which holds the interpreter and would stall a step.
+        # The first one builds the tokenizer, which holds the GIL and would stall a step.
         self._compile(Structure("regex", "a"))
 
     def compile(self, structure: Structure) -> Grammar:
@@ -80,7 +80,7 @@ class Grammars:
         return LLTokenizer(TokenizerWrapper(vocabulary), eos_token=self._end_tokens)
 
     def _spell(self, text: bytes) -> list[int]:
-        """Byte by byte, where the tokenizer would change the text or use a reserved token."""
+        """Tokenizes, but byte by byte if that would change the text or use a reserved token."""
         tokens = self._tokenize(text)
         is_exact = b"".join(self._pieces[token] for token in tokens) == text
         if is_exact and self._reserved.isdisjoint(tokens):

@@ -13,14 +13,14 @@ from numpy.typing import NDArray
 from batchmill_worker.executor.backend import Logits, Tokens
 from batchmill_worker.executor.sampling.folded_logits import FoldedLogits, top_tokens
 
-# Each succeeds with a chance of at least one in the columns' depth, so 2% of rows fail them all.
+# A trial succeeds with a chance of at least 1 / depth, so at most 2% of rows fail them all.
 _TRIALS = 128
-# Past this share of the columns, to gather them costs more than a pass over all.
+# Past this share of the columns, gathering them costs more than a pass over all.
 _FEW_COLUMNS = 1 / 4
 _BLOCK = 256
 
 RandomKey = tuple[int, int]
-"""A seed and a token's position. A draw depends on no more, so a resumed job goes on as it was."""
+"""A seed and a token's position. A draw depends on nothing else, so resuming changes no reply."""
 
 
 class Filters(NamedTuple):
@@ -61,7 +61,7 @@ def _from_top(logits: Logits, filters: Filters, keys: Sequence[RandomKey]) -> To
     weights = _weights(values, values[:, :1], filters)
     ends = np.cumsum(weights, axis=1, dtype=np.float64)
     kept = (ends - weights < filters.top_p * ends[:, -1:]) & (weights >= filters.min_p)
-    # Equals stay together, as they do without top-k.
+    # Tokens of equal weight are kept or dropped together, as they are without top-k.
     kept = weights >= np.where(kept, weights, 1).min(axis=1, keepdims=True)
     total = np.where(kept, ends, 0).max(axis=1, keepdims=True)
     places: Tokens = (ends <= uniform(keys, 1) * total).sum(axis=1)
@@ -87,7 +87,7 @@ def _from_all(logits: Logits, filters: Filters, keys: Sequence[RandomKey]) -> To
     tokens: Tokens = proposed[rows, first]
 
     def surely_passes(row: int, weight: float) -> bool:
-        """The maxima alone weigh no more than the whole vocabulary."""
+        """A cheap test of top-p and min-p: the maxima's sum is a lower bound of the total."""
         if weight < filters.min_p or filters.top_p == 1 or weight == 1:
             return weight >= filters.min_p
         heavier = np.flatnonzero(bounds[row] > weight)
@@ -125,7 +125,7 @@ def _settle(weights: Logits, filters: Filters, key: RandomKey, place: int | None
 
 
 def _invert(weights: Logits, fraction: float) -> int:
-    """A block first, since a running sum over a vocabulary is slow."""
+    """The token at `fraction` of the total. Goes by blocks, since a full running sum is slow."""
     sums = np.add.reduceat(weights, np.arange(0, weights.size, _BLOCK))
     block, fraction = _locate(sums, fraction)
     start = block * _BLOCK

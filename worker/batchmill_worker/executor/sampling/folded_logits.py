@@ -12,7 +12,7 @@ _COLUMNS_FOR_EACH = 32
 class FoldedLogits:
     """Each row of `logits`, folded so that token `t` lies in column `t % width`.
 
-    The maxima of columns take whole vector instructions, where those of short runs would not.
+    NumPy vectorizes the maxima of columns, but would not vectorize those of short runs of tokens.
     """
 
     def __init__(self, logits: Logits, depth: int = MAX_DEPTH) -> None:
@@ -26,7 +26,7 @@ class FoldedLogits:
             np.maximum(self.maxima[:, :rest], logits[:, -rest:], out=self.maxima[:, :rest])
 
     def tokens_in(self, columns: Tokens) -> Tokens:
-        """Along the last axis. Some may lie past the end of the vocabulary."""
+        """The tokens of these columns, along the last axis. Some may lie past the vocabulary."""
         tokens: Tokens = columns[..., None, :] + self.width * np.arange(self.depth)[:, None]
         return tokens.reshape(*columns.shape[:-1], -1)
 

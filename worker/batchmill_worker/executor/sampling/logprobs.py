@@ -44,7 +44,7 @@ class PromptLogprobs:
 
     @property
     def count(self) -> int:
-        """Also the position whose logits are needed next."""
+        """The number of records, which is also the position whose logits are needed next."""
         return len(self.records) // self._size
 
     @property
@@ -59,7 +59,7 @@ class PromptLogprobs:
             )
 
     def adopt(self, other: PromptLogprobs) -> None:
-        """Take what is known of a shared prefix, so that its cells can be shared too."""
+        """Copy the records of a shared prefix, so that its cells need not be computed again."""
         if other._top == self._top:
             limit = min(other.count + 1, len(self.tokens))
             shared = common_prefix_length(self.tokens, other.tokens, limit) - 1

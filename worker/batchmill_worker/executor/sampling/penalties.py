@@ -12,7 +12,7 @@ class Penalties:
     """Presence and frequency count the reply's tokens; repetition also counts the prompt's."""
 
     def __init__(self, request: Request, prompt_tokens: Tokens) -> None:
-        """`prompt_tokens` need hold each only once."""
+        """`prompt_tokens` may leave out duplicates."""
         self._presence = request.presence_penalty or 0.0
         self._frequency = request.frequency_penalty or 0.0
         self._repetition = request.repetition_penalty or 1.0

@@ -1,4 +1,4 @@
-"""Choose the next tokens of a whole step."""
+"""Sample the next tokens of a whole step."""
 
 import math
 from collections.abc import Collection, Iterator, Sequence
@@ -36,7 +36,7 @@ def check_finite(top: float, where: str = "") -> float:
 
 @dataclass(frozen=True, slots=True)
 class SamplingParams:
-    """What a request says of one choice's sampling."""
+    """A request's sampling fields, for one of its choices."""
 
     seed: int
     filters: Filters
@@ -71,7 +71,7 @@ class Sampler:
         self._pool = ThreadPoolExecutor(self._threads)
 
     def sample(self, logits: Logits, draws: Sequence[Draw | None]) -> list[int]:
-        """A token for each row, and 0 where no draw is wanted."""
+        """A token for each row, or 0 where its draw is `None`."""
 
         def of_group(group: _Group) -> list[int]:
             start, filters, keys = group

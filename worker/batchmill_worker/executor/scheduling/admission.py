@@ -1,4 +1,4 @@
-"""How many more cells the running sequences will need."""
+"""Admission control: estimate how many more KV cells the running sequences will need."""
 
 from collections import deque
 
@@ -6,15 +6,16 @@ import numpy as np
 
 from batchmill_worker.executor.scheduling.sequence import Sequence
 
-# Until replies have proved long, budgets leave this share of the slots in use, and this many.
+# However large the budgets, admit this share of the slots, and at least this many sequences,
+# until replies have proved to be long.
 _LEAST_SHARE, _LEAST_SLOTS = 1 / 4, 8
 _HISTORY = 64
 
 
 class Admission:
-    """A budget is a poor guide to a reply's length, so it is scaled by what others used of theirs.
+    """Expects a reply to use the same share of its token budget as recent replies did.
 
-    A wrong forecast costs time only: cells are still taken as they are needed.
+    A wrong estimate only costs time, because cells are still allocated as they are needed.
     """
 
     def __init__(self, cells: int, parallel: int) -> None:
@@ -40,7 +41,7 @@ class Admission:
         return int((left[order] * alive - (done[order].cumsum() - done[order])).max())
 
     def _expected(self, done: np.ndarray, limits: np.ndarray) -> np.ndarray:
-        """The mean share of its budget that a reply used, of those that came as far as each."""
+        """Each reply's expected length, going by the recent replies that got at least as far."""
         horizon = max(self._horizon, 2 * max(done.max(), *self._lengths, 1))
         budgets = np.minimum(limits, horizon)
         shares = np.sort([*(np.array(self._lengths) / np.minimum(self._limits, horizon)), 1])

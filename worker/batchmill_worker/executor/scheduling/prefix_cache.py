@@ -10,12 +10,12 @@ import numpy as np
 from batchmill_worker.executor.backend import Backend
 from batchmill_worker.executor.tokens import common_prefix_length
 
-# An idle prefix gives way from its end, but by enough to last some steps.
+# An idle prefix is evicted from its end, by enough cells at a time to last some steps.
 _MIN_EVICTION = 64
 # Sequences that grow together take their cells in turns, which a CPU reads slowly. So after this
 # many such steps, each one's new cells are moved together.
 _DEFRAGMENT_STEPS = 64
-# Few sequences get longer runs of cells, now and then, for no more memory during the move.
+# When few sequences run, longer runs of cells can be moved in the same amount of memory.
 _LONG_RUN, _FEW_SEQUENCES = 256, 16
 
 
@@ -25,7 +25,7 @@ class PrefixMatch(NamedTuple):
     """How many leading tokens `source` can give now."""
     closest: int = -1
     common: int = 0
-    """How many `closest` has in common, whether or not they are computed, or can be had."""
+    """How many leading tokens `closest` has in common, even if it cannot share them yet."""
 
 
 class PrefixCache:
@@ -50,7 +50,7 @@ class PrefixCache:
         self._idle = list(range(slots))  # the empty first, then the least recently used
 
     def match(self, tokens: array[int], limit: int | None = None) -> PrefixMatch:
-        """Never all of `tokens`: the last one must be computed, for its logits."""
+        """The longest cached prefix. The last token is left out, since its logits are needed."""
         limit = len(tokens) - 1 if limit is None else limit
         source, best, closest, most = PrefixMatch()
         for slot, held in enumerate(self._tokens if self._reuse else ()):
@@ -65,14 +65,14 @@ class PrefixCache:
         return PrefixMatch(source, best, closest, most)
 
     def acquire(self, tokens: array[int], match: PrefixMatch, spare: int) -> int | None:
-        """An idle slot for `tokens`, which holds the matched ones.
+        """Take an idle slot for `tokens`, and give it the matched prefix.
 
         `None` when they would not fit beside the busy slots with `spare` cells left over.
         """
         if not self._would_fit(len(tokens) + spare, match.source, match.length):
             return None
         if self.has_state and match.source in self._idle:
-            # A state that goes on is lost to others, so it is copied if any other slot is idle.
+            # Running on would overwrite the state, so prefer to copy it to another idle slot.
             self._idle.remove(match.source)
             self._idle.append(match.source)
         return self._fill(tokens, match.source, match.length)
@@ -82,7 +82,7 @@ class PrefixCache:
         return int(self._shared[first, second])
 
     def snapshot(self, source: int) -> None:
-        """Keep a busy slot as it is now in an idle one, if there is any."""
+        """Copy a busy slot's present state to an idle slot, if there is one."""
         if self._idle:
             length = self._lengths[source]
             self._idle.append(self._fill(self._tokens[source][:length], source, length))
@@ -154,7 +154,7 @@ class PrefixCache:
         return sum(self._lengths[slot] for slot in slots) - int(earlier.sum())
 
     def _truncate(self, slot: int, length: int) -> None:
-        """To nothing, where the backend cannot keep a part."""
+        """Empties the slot if the backend cannot keep a part of it."""
         if length >= self._lengths[slot]:
             return
         if length and not self._backend.has_prefix(slot):

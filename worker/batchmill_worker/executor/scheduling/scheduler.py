@@ -13,9 +13,9 @@ from batchmill_worker.executor.scheduling.speculation import Speculation
 from batchmill_worker.executor.scheduling.step import Step, TokenCounts, total_tokens
 from batchmill_worker.executor.scheduling.step_policy import StepPolicy
 
-# A sequence waits for a prefix that another is computing, unless that is under this share of it.
+# A sequence waits for a prefix that another is computing, if that saves this share of its prefill.
 _MIN_SHARE_TO_WAIT = 1 / 32
-# To keep a recurrent state takes a slot, so it must save at least this many tokens.
+# A snapshot of a recurrent state takes a slot, so it must save at least this many tokens.
 _MIN_SNAPSHOT_TOKENS = 8
 
 
@@ -24,7 +24,10 @@ def _rank(sequence: Sequence) -> tuple[int, int]:
 
 
 class Scheduler:
-    """The first in rank is never set aside, and alone it always fits: so every sequence ends."""
+    """Ranks sequences by priority, then by arrival, and preempts the last in rank.
+
+    The first in rank is never preempted, and always fits by itself, so every sequence ends.
+    """
 
     def __init__(
         self, cache: PrefixCache, policy: StepPolicy, speculation: Speculation, parallel: int
@@ -91,7 +94,7 @@ class Scheduler:
         self.waiting = [sequence for sequence in self.waiting if sequence.job not in jobs]
 
     def restart_isolated(self, job: Job) -> None:
-        """Compute the job anew, where no other's NaN can reach it."""
+        """Compute the job again from its start, where no other job's NaN can reach it."""
         job.is_isolated = True
         for sequence in [sequence for sequence in self.running if sequence.job is job]:
             self._release(sequence, keep=0)
@@ -109,10 +112,9 @@ class Scheduler:
     def _admit(self) -> None:
         while self.waiting:
             sequence = self.waiting[0]
-            has_slot = len(self.running) < self._parallel and not (
-                self._admission_paused and self.running
-            )
-            # Even with no slot, it may ask another to keep a state for it.
+            is_paused = self._admission_paused and self.running
+            has_slot = len(self.running) < self._parallel and not is_paused
+            # Even with no slot free, it may ask a running sequence for a snapshot of its state.
             if has_slot or self.cache.has_state:
                 sequence.sync_tokens()
                 match = self._match(sequence)
@@ -130,7 +132,7 @@ class Scheduler:
         if sequence.job.is_isolated:
             return PrefixMatch()
         match = self.cache.match(sequence.tokens)
-        # The last shared token is computed again, since its logits score the first other one.
+        # Prompt logprobs need the last shared token's logits, so that token is computed again.
         return match._replace(common=match.common - sequence.job.needs_prompt_logprobs)
 
     def _waits_for_prefix(self, sequence: Sequence, match: PrefixMatch) -> bool:
@@ -164,7 +166,7 @@ class Scheduler:
         if slot is None:
             return False
         sequence.slot, sequence.computed = slot, match.length
-        # It has this much in common with an earlier prompt, so the next probably has too.
+        # It has this much in common with an earlier prompt, and later prompts probably will too.
         snapshot = self.cache.has_state and self._is_worth_sharing(sequence, match)
         sequence.snapshot_points = [match.common] if snapshot else []
         if job.cached_tokens is None:
@@ -177,7 +179,7 @@ class Scheduler:
         self._preempt(max(self.running, key=_rank))
 
     def _preempt(self, sequence: Sequence) -> None:
-        """Its cells stay until others need them, and what is left of them is found on resuming."""
+        """Its cells stay as an idle prefix, and it reuses what is left of them when it resumes."""
         self._release(sequence, keep=sequence.computed)
         insort(self.waiting, sequence, key=_rank)
 

@@ -13,7 +13,7 @@ from batchmill_worker.executor.job import Job
 class Sequence:
     job: Job
     generation: Generation | None
-    """`None` when there is only a prompt to score."""
+    """`None` when only the prompt's logprobs are left to compute."""
     arrival: int
     tokens: array[int] = field(default_factory=lambda: array("i"))
     """The prompt, then what has been generated. Empty until it first heads the queue."""
@@ -22,7 +22,7 @@ class Sequence:
     computed: int = 0
     """How many of `tokens` are in the KV cache."""
     snapshot_points: list[int] = field(default_factory=list)
-    """The lengths, ascending, at which a recurrent state is to be kept for other sequences."""
+    """The lengths, ascending, at which to snapshot its recurrent state for other sequences."""
 
     @property
     def pending(self) -> int:
@@ -38,7 +38,7 @@ class Sequence:
 
     @property
     def has_ended(self) -> bool:
-        """Once its tokens are computed."""
+        """Whether it has nothing more to generate. Its prompt may still be pending."""
         return self.generation is None or self.generation.stop_cause is not None
 
     def accepts(self, draft_token: int) -> bool:
@@ -47,7 +47,7 @@ class Sequence:
         return is_running and self.pending == 1 and self.tokens[-1] == draft_token
 
     def sync_tokens(self) -> None:
-        """Take in the tokens that the generation has added."""
+        """Append the tokens that the generation has added since the last call."""
         if not self.tokens:
             self.tokens += self.job.prompt
         if self.generation:

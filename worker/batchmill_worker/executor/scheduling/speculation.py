@@ -1,7 +1,7 @@
-"""Guess what comes next from a sequence's own tokens (prompt lookup).
+"""Speculative decoding, with draft tokens from a sequence's own text (prompt lookup).
 
-A guess is computed beside the last real token. It is kept only if it equals the token that is
-then sampled, so drafts change a reply no more than any other shape of a step does.
+Draft tokens are computed in the same step as the last real token. Each is kept only if it equals
+the token that is then sampled, so a reply changes no more than with any other shape of step.
 """
 
 from __future__ import annotations
@@ -19,7 +19,7 @@ _LONGEST_DRAFT = 15
 _LONGEST_MATCH = 64
 # The search is bounded, so that a token's cost does not grow with the reply.
 _WINDOW = 2**15
-# After a match of m tokens, the next is taken to match with a chance of m / (m + _DOUBT).
+# After a match of m tokens, the next is taken to match with a chance of m / (m + this).
 _MISMATCH_WEIGHT = 4
 _MIN_SPEEDUP = 1.1
 
@@ -70,7 +70,7 @@ def _drafts(sequences: list[array[int]], step_cost: int, longest: int) -> list[l
 
 
 def _look_up(tokens: array[int]) -> tuple[int, int]:
-    """Where the longest earlier match of the last tokens ends, the latest of equals; its length."""
+    """The end and length of the longest earlier match of the last tokens. The latest wins a tie."""
     start = max(0, len(tokens) - _WINDOW)
     view = np.frombuffer(tokens, np.int32)[start:]
     ends, length = np.flatnonzero(view[:-1] == view[-1]), 1

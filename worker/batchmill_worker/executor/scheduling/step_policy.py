@@ -1,21 +1,21 @@
-"""The shape of each step."""
+"""How many tokens of which running sequences go into a step."""
 
 from batchmill_worker.executor.backend import Backend
 from batchmill_worker.executor.scheduling.prefix_cache import PrefixCache
 from batchmill_worker.executor.scheduling.sequence import Sequence
 from batchmill_worker.executor.scheduling.step import TokenCounts, total_tokens
 
-# Longer runs go first, but for this many tokens at a stretch; then every sequence gets its turn.
+# Prefill goes first, but after this many tokens every sequence gets a decode step.
 _PREFILL_TOKENS_IN_A_ROW = 4096
-# A step is as cheap for each token as it gets once it is this full.
+# Filling a step beyond this share makes its tokens no cheaper.
 _FULL = 0.75
 # llama.cpp's CPU attention takes this many tokens together, if they attend over the same cells,
 # and is then three times as fast.
 _TILE = 64
 # Behind a shorter prefix than this, attention costs too little for the shape to matter.
 _LONG_PREFIX = 256
-# A step of relatives holds this many times its fixed cost. In a larger one, each token would pass
-# over too many cells of the others.
+# A step of sequences that share a prefix holds this many times its fixed cost. In a larger one,
+# each token would attend over too many cells of the others.
 _AMORTIZED = 64
 
 
@@ -23,7 +23,7 @@ class StepPolicy:
     """A step has equally many tokens of each of its sequences, unless they share most cells.
 
     In a unified cache, llama.cpp keeps attention within each sequence's own cells only in an even
-    step. Any other attends over all their cells together, which suits only close relatives.
+    step. Any other attends over all their cells together, which pays only if most are shared.
     """
 
     def __init__(self, backend: Backend, cache: PrefixCache) -> None:
@@ -38,11 +38,8 @@ class StepPolicy:
     def _choose(self, running: list[Sequence]) -> TokenCounts:
         prefilling = [sequence for sequence in running if sequence.ready > 1]
         # An urgent job has a turn after each step of the others' prompts.
-        allowance = (
-            _PREFILL_TOKENS_IN_A_ROW
-            if prefilling and _top_priority(prefilling) == _top_priority(running)
-            else 1
-        )
+        is_top_priority = prefilling and _top_priority(prefilling) == _top_priority(running)
+        allowance = _PREFILL_TOKENS_IN_A_ROW if is_top_priority else 1
         if prefilling and (self._prefilled_in_a_row < allowance or len(running) == 1):
             counts = self._prefill(prefilling, running)
             if counts:
@@ -52,12 +49,12 @@ class StepPolicy:
         return [(sequence, 1) for sequence in running]
 
     def _prefill(self, prefilling: list[Sequence], running: list[Sequence]) -> TokenCounts:
-        """Empty where one token of every sequence is more."""
+        """Empty if a step with one token of every running sequence would be larger."""
         backend, to_beat = self._backend, len(running)
         top = _top_priority(prefilling)
         if any(sequence.job.priority < top for sequence in running):
             prefilling, to_beat = [s for s in prefilling if s.job.priority == top], 0
-        # Each token of a prompt that is being scored is an output.
+        # Prompt logprobs need a row of logits for each token.
         size = (
             backend.max_outputs
             if any(s.job.needs_prompt_logprobs for s in prefilling)
@@ -76,15 +73,15 @@ class StepPolicy:
     def _sharing_prefix(
         self, prefilling: list[Sequence], first: Sequence, size: int
     ) -> TokenCounts:
-        """Those whose cells are mostly the cells of `first`."""
+        """The sequences that share most of their cells with `first`."""
         counts: TokenCounts = []
-        foreign = first.computed // 2
+        unshared_room = first.computed // 2
         for sequence in prefilling:
             shared = self._cache.shared(first.slot, sequence.slot)
             unshared = 0 if sequence is first else sequence.computed - shared
-            if size and unshared <= foreign:
+            if size and unshared <= unshared_room:
                 counts.append((sequence, min(sequence.ready, size)))
-                size, foreign = size - counts[-1][1], foreign - unshared
+                size, unshared_room = size - counts[-1][1], unshared_room - unshared
         return counts
 
 
@@ -93,6 +90,7 @@ def _top_priority(sequences: list[Sequence]) -> int:
 
 
 def _even(prefilling: list[Sequence], size: int, to_beat: int) -> TokenCounts:
+    """The fullest step with equally many tokens of each sequence, if it reaches `to_beat`."""
     lengths = sorted((min(sequence.ready, size) for sequence in prefilling), reverse=True)
     total, length = max(
         (min(length * min(count, size // length), size * _FULL), length)
