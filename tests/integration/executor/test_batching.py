@@ -8,6 +8,7 @@ import pytest
 
 from batchmill_worker.executor.errors import SetupError
 from batchmill_worker.executor.llama import bindings
+from tests.support.architectures import write_mamba
 from tests.support.executors import Executor, assert_greedy, summary, token_ids
 from tests.support.tiny_models import END_OF_TEXT, EOS, TURN, Vocab, write_random_model
 
@@ -58,8 +59,16 @@ def test_big_budgets_do_not_lower_how_many_jobs_run_at_once(tiny_model):
     assert {summary(o.replies[0])[1:] for o in outcomes} == {("length", "context", 399)}
 
 
-def test_a_generation_runs_past_32768_tokens(tmp_path):
+def test_a_generation_runs_past_position_32768_of_the_kv_cache(tmp_path):
     model = write_random_model(tmp_path / "long.gguf", context=40_000, layers=1, width=32)
+    executor = Executor(model, parallel=1, context=33_000)
+    reply = executor.reply({"prompt": [70] * 32_700}, ignore_eos=True, temperature=1)
+    assert summary(reply)[1:] == ("length", "context", 300)
+
+
+def test_a_reply_runs_past_32768_tokens(tmp_path):
+    # A recurrent model, since attention would make each token slower than the last.
+    model = write_mamba(tmp_path / "long.gguf")
     executor = Executor(model, parallel=1, context=33_000)
     reply = executor.reply({"prompt": "ab"}, max_tokens=64_000, ignore_eos=True, temperature=1)
     assert summary(reply)[1:] == ("length", "context", 32_998)
