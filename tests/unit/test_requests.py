@@ -1,4 +1,6 @@
 import re
+from contextlib import suppress
+from itertools import product
 from pathlib import Path
 
 import pytest
@@ -202,6 +204,25 @@ def test_any_json_is_refused_in_words_or_reaches_the_worker_unchanged(base, fiel
         return
     stored = Request.model_validate_json(JobRow.of(request).body)
     assert stored == request.model_copy(update={"custom_id": None, "metadata": None})
+
+
+PLAUSIBLE = [
+    *(True, False, 1, 0.5, "high", ["a"], [1], {"1": 1}),
+    *({"type": "json_object"}, {"regex": "a"}, CHAT["messages"]),
+]
+
+
+@pytest.mark.parametrize("name", sorted(Request.model_fields.keys() - {"custom_id", "metadata"}))
+def test_each_field_reaches_the_worker_unchanged(name):
+    """Random JSON is nearly always refused, so the test above checks few fields."""
+    bases = [{"prompt": "x"}, CHAT | {"logprobs": True, "guided_json": {}}]
+    accepted = []
+    for base, value in product(bases, PLAUSIBLE):
+        with suppress(InputError):
+            accepted.append(parse_request(base | {name: value}, model="m"))
+    assert any(getattr(request, name) is not None for request in accepted)
+    for request in accepted:
+        assert Request.model_validate_json(JobRow.of(request).body) == request
 
 
 @pytest.mark.parametrize("seed", [None, -1])

@@ -92,6 +92,7 @@ def test_a_job_gives_the_same_result_first_last_and_after_a_failed_one(tmp_path,
     after_others = executor.reply(job)
     failed = executor.run([{"prompt": "Q" * 300}, {"prompt": "Q<|endoftext|>" + "a" * 90}])
     assert [o.error.code for o in failed] == ["context_length_exceeded", "invalid_logits"]
+    assert executor.engine.scheduler.cache.used == 0, "cells that may hold NaN were kept"
     assert first == after_others == executor.reply(job)
     assert executor.reply({**job, "seed": 6}).text != first.text
 
@@ -150,13 +151,16 @@ def test_defragmenting_changes_no_reply(tiny_model, monkeypatch, parallel, batch
         assert_greedy(tiny_model, prompt, outcome.replies[0], ENDS)
 
 
-@pytest.mark.parametrize("fields", [{"n": 2}, {"echo": True, "logprobs": 0}], ids=str)
-def test_a_nan_does_not_fail_the_jobs_that_share_its_prefix_and_step(tmp_path, fields):
+@pytest.mark.parametrize("fields", [{}, {"echo": True, "logprobs": 0}], ids=str)
+@pytest.mark.parametrize("n", [1, 2])
+def test_a_nan_does_not_fail_the_jobs_that_share_its_prefix_and_step(tmp_path, fields, n):
     model = write_random_model(tmp_path / "m.gguf", nan_token=Vocab().id(b"!"))
-    prompts = [letters(0, 320) + letters(n, n) for n in (40, 41, 47, 33, 52)]
+    prompts = [letters(0, 320) + letters(size, size) for size in (40, 41, 47, 33, 52)]
     prompts[2] += "!"
-    outcomes = Executor(model, parallel=10).run(
-        [{"prompt": prompt, **fields} for prompt in prompts], max_tokens=3, logit_bias={37: -100}
-    )
+    requests = [{"prompt": prompt, **fields} for prompt in prompts]
+    # Only the job admitted last has choices: a second choice waits for its prompt, and so would
+    # keep the jobs behind it out of the step.
+    max(requests, key=lambda request: request["prompt"])["n"] = n
+    outcomes = Executor(model, parallel=10).run(requests, max_tokens=3, logit_bias={37: -100})
     assert outcomes.pop(2).error.code == "invalid_logits"
     assert [outcome.error for outcome in outcomes] == [None] * 4

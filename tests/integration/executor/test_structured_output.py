@@ -162,16 +162,17 @@ def chain(length):
 
 
 @pytest.mark.parametrize(
-    "fields",
+    ("fields", "message"),
     [
-        {"guided_json": chain(22_000)},
-        {"guided_grammar": "start: " + "(" * 400_000 + '"a"' + ")" * 400_000},
+        ({"guided_json": chain(22_000)}, "schema too large"),
+        ({"guided_grammar": "start: " + "(" * 400_000 + '"a"' + ")" * 400_000}, "deeply nested"),
     ],
     ids=["schema", "brackets"],
 )
-def test_the_deepest_structures_do_not_overflow_the_stack(tiny_model, fields):
+def test_the_deepest_structures_do_not_overflow_the_stack(tiny_model, fields, message):
     (outcome,) = Executor(tiny_model).run(["Hi"], max_tokens=3, **fields)
-    assert outcome.error.code == "invalid_structure" if outcome.error else outcome.replies[0].tokens
+    assert outcome.error.code == "invalid_structure"
+    assert message in outcome.error.message
 
 
 def test_thousands_of_choices(executor):

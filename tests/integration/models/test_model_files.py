@@ -153,11 +153,17 @@ def test_the_same_bytes_have_the_same_fingerprint_anywhere(tmp_path):
 
 
 @pytest.mark.parametrize(
-    ("part", "offset", "length"),
-    [(0, 20_000_001, 1), (0, 50_000_000, 200_000), (1, 50_000_000, 200_000), (1, 64_000_000, 1)],
+    ("part", "offset", "content"),
+    [
+        (0, 20_000_001, b"\1"),
+        (0, 50_000_000, b"\1" * 200_000),
+        (1, 50_000_000, b"\1" * 200_000),
+        # One more zero, so that no sampled block changes.
+        (1, 64_000_000, b"\0"),
+    ],
     ids=["metadata", "tensor", "tensor in a later part", "size"],
 )
-def test_the_fingerprint_notices_a_change(tmp_path, part, offset, length):
+def test_the_fingerprint_notices_a_change(tmp_path, part, offset, content):
     parts = [write(tmp_path / f"tiny-0000{n}-of-00002.gguf") for n in (1, 2)]
     for path in parts:
         os.truncate(path, 64_000_000)
@@ -165,7 +171,7 @@ def test_the_fingerprint_notices_a_change(tmp_path, part, offset, length):
 
     with Path(parts[part]).open("r+b") as file:
         file.seek(offset)
-        file.write(b"\1" * length)
+        file.write(content)
 
     assert resolve_model(parts[0]).fingerprint != before
 

@@ -215,6 +215,15 @@ def test_the_limits_grow_with_the_chat(count, length, short_limit):
     assert len(render(source, chat)) == count * length
 
 
+@pytest.mark.parametrize(("count", "length"), [(1, 10_000_000), (400, 100)])
+def test_a_long_chat_gets_the_time_limit_once_more(count, length, short_limit):
+    source = "{% if messages[0].content | length >= 100 %}" + FOREVER + "{% endif %}" + TURNS
+    chat, started = [{"role": "user", "content": "a" * length}] * count, time.thread_time()
+    with pytest.raises(JobError, match=r"did not finish within 0\.2 s"):
+        render(source, chat)
+    assert time.thread_time() - started > 2 * short_limit
+
+
 def test_a_template_that_hangs_on_any_chat_is_waited_for_once(short_limit):
     template, started = ChatTemplate(FOREVER, "", ""), time.thread_time()
     find_turn_markers(template, [], [])

@@ -35,9 +35,13 @@ def test_the_opening_marker_is_read_from_the_template(source, specials, ends, ex
     assert markers(source, specials, ends).ending == expected
 
 
-def test_a_reasoning_tag_in_the_reply_header_is_no_turn_marker():
-    turn = "<t>{{ m.role }}{{ '<think></think>' if m.role == 'assistant' }}{{ m.content }}</s>"
-    found = markers(template(turn, "<t>assistant"), ["<t>", "<think>", "</think>"], ["</s>"])
+@pytest.mark.parametrize("tags", [("<think>", "</think>"), ("<plan>", "</plan>")], ids=str)
+def test_a_later_tag_in_the_reply_header_is_no_turn_marker(tags):
+    header = "{% if m.role == 'assistant' %}" + "".join(tags) + "{% endif %}"
+    source = template(
+        "<t>{{ m.role }}" + header + "{{ m.content }}</s>", "<t>assistant" + "".join(tags)
+    )
+    found = markers(source, ["<t>", *tags], ["</s>"])
     assert found.ending == {"<t>"}
 
 
