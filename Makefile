@@ -17,12 +17,13 @@ export SSL_CERT_FILE := $(CURDIR)/$(CERTIFICATES)
 export PIP_CERT ?= $(SSL_CERT_FILE)
 endif
 
-.PHONY: help demo test lint bench servers clean
+.PHONY: help demo quick test lint bench servers clean
 .DELETE_ON_ERROR:
 .NOTPARALLEL:
 
 help:
 	@echo 'make demo    run the example prompts through a small model; needs no server'
+	@echo 'make quick   run the tests that need no server, in under a minute'
 	@echo 'make test    run the tests, fetching Redis and PostgreSQL if they are missing'
 	@echo 'make lint    check style, types and import rules'
 	@echo 'make bench   measure throughput beside $$LLAMA_SERVER; pass options as ARGS="..."'
@@ -33,6 +34,9 @@ demo: $(WORKER)
 	BATCHMILL_DATABASE_URL=sqlite:///$(DEMO)/batchmill.db $(BIN)/batchmill run \
 		examples/prompts.jsonl --model HuggingFaceTB/SmolLM2-135M-Instruct -o $(DEMO)/results.jsonl
 	$(BIN)/python examples/query.py $(DEMO)/batchmill.db
+
+quick: $(DEV)
+	$(BIN)/pytest --numprocesses 2 --dist worksteal -m 'not gpu and not slow'
 
 test: $(DEV) servers
 	$(BIN)/pytest --numprocesses 3 --dist worksteal

@@ -88,7 +88,7 @@ services:
   redis:
     image: redis:7
     restart: unless-stopped
-    # No persistence: SQL is the record, and workers issue lost tickets again.
+    # No persistence: SQL is the record, and workers issue lost wake-up messages again.
     command:
       - redis-server
       - --save

@@ -4,7 +4,7 @@ import random
 from typing import NamedTuple
 
 from batchmill_worker.executor.engine import Engine
-from batchmill_worker.loop.in_flight import Holdings
+from batchmill_worker.loop.decisions import Load
 from batchmill_worker.protocol import Sizes
 from benchmarks.scripted import FixedBackend, made_up_logits, make_job
 
@@ -32,7 +32,7 @@ def run(cells: int, use: tuple[float, float], *, long_first: bool = True) -> Tal
     jobs.sort(key=lambda job: -job.length_class * long_first)
     backend = FixedBackend(made_up_logits(PARALLEL, VOCABULARY, 1))
     engine = Engine(backend, Sizes(PARALLEL, cells, cells, 1), drafts=False)
-    scheduler, capacity = engine.scheduler, Holdings(PARALLEL).capacity
+    scheduler, capacity = engine.scheduler, Load(PARALLEL).capacity
     steps, peak, running = 0, 0, []
     while jobs or engine.jobs:
         room = capacity - len(engine.jobs)

@@ -17,6 +17,16 @@ settings.register_profile(
 settings.load_profile("seeded")
 
 
+@pytest.hookimpl(tryfirst=True)
+def pytest_collection_modifyitems(items):
+    for item in items:
+        values = item.callspec.params.values() if hasattr(item, "callspec") else ()
+        names = [*item.fixturenames, *(value for value in values if isinstance(value, str))]
+        needs_server = any("postgres" in name or "redis_server" in name for name in names)
+        if needs_server or "acceptance" in item.path.parts:
+            item.add_marker("slow")
+
+
 @pytest.fixture(scope="session")
 def postgres_server():
     with PostgresServer() as server:

@@ -1,11 +1,14 @@
 """The benchmarks reach into private modules, so they are run here, too small to measure."""
 
+import importlib
+import pkgutil
 import subprocess
 import sys
 from pathlib import Path
 
 import pytest
 
+import benchmarks
 from benchmarks import overhead, scheduling
 from benchmarks.scripted import FixedBackend, made_up_logits
 from tests.support.commands import write_jsonl
@@ -49,6 +52,11 @@ def test_overhead_runs_each_kind_of_sampling(fields, monkeypatch):
     backend = FixedBackend(made_up_logits(16, 500, 1.1))
     overhead.microseconds(backend, 1, fields)
     assert backend.computed == 16 * (overhead.TOKENS + 1)
+
+
+@pytest.mark.parametrize("name", [m.name for m in pkgutil.iter_modules(benchmarks.__path__)])
+def test_every_benchmark_still_imports(name):
+    assert importlib.import_module(f"benchmarks.{name}").__doc__
 
 
 def test_scheduling_recomputes_nothing_in_an_ample_cache():

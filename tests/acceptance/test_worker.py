@@ -57,7 +57,7 @@ def test_status_shows_a_batch_that_no_worker_serves(fleet, tiny_model):
     assert "1 job left out" in fleet.run("results", batch.id).stderr
 
 
-def test_celery_sees_the_work_and_a_full_worker_leaves_tickets_to_others(
+def test_celery_sees_the_work_and_a_full_worker_leaves_wake_ups_to_others(
     fleet, tiny_model, broker_url
 ):
     fleet.start_worker(tiny_model, "--parallel", 2, PROBE_STEP_SECONDS=0.05)
@@ -68,7 +68,7 @@ def test_celery_sees_the_work_and_a_full_worker_leaves_tickets_to_others(
             (tasks,) = broker.app.control.inspect(limit=1, timeout=10).active().values()
             return [task["name"] for task in tasks]
 
-        # One task feeds the jobs that were claimed, and one waits for room.
+        # One task waits for the jobs that were claimed, and one waits for room.
         wait_until(lambda: active() == [WAKE_UP_TASK] * 2)
         for _ in range(3):
             broker.app.send_task(WAKE_UP_TASK, queue=queue_name("tiny"))

@@ -79,6 +79,15 @@ def test_its_database_opens_whole_and_its_jobs_resume(restored, broker_url):
 
 
 @each_release
+def test_its_batches_stay_with_their_model(restored, broker_url):
+    with Client(restored.url, broker_url) as client:
+        fingerprint = next(client.batch("finished").as_completed(0)).model_fingerprint
+        statuses = {n: client.batch(n).status() for n in ("checkpointed", "queued")}
+    assert statuses["checkpointed"].model_fingerprints == [fingerprint]
+    assert statuses["queued"].model_fingerprints == []
+
+
+@each_release
 def test_its_program_runs(release, restored):
     done = subprocess.run(
         [sys.executable, release / "program.py"],

@@ -11,6 +11,8 @@ from alembic.script import ScriptDirectory
 from sqlalchemy import create_engine
 
 from batchmill import Batch, DatabaseError
+from batchmill.layout import Layout
+from batchmill.result import Origin
 from batchmill.store.db import schema, tables
 from batchmill.store.db.database import Database
 from batchmill.store.queue import claims, leases, outcomes
@@ -69,6 +71,17 @@ def test_what_the_first_schema_stored_opens_whole_and_its_jobs_still_run(
         outcomes.record(database, [success(*claims.claim(database, worker(), 9))])
         table = Batch(SimpleNamespace(database=database), "batch_1").to_arrow()
         assert table["text"].to_pylist() == ["kept 中", "ok"]
+
+
+def test_a_batch_stored_without_an_origin_still_names_its_file(sqlite_url, monkeypatch):
+    layout = Layout(source="/data/ré?>~.csv".encode()).model_dump_json()
+    with monkeypatch.context() as patch, closing(Database(sqlite_url)) as database:
+        database.upgrade("0004")
+        patch.setattr(schema, "HEAD", "0004")
+        insert = "INSERT INTO batches (id, created_at, layout) VALUES ('b', '2026-01-02', :layout)"
+        query(sqlite_url, insert, layout=layout)
+    (row,) = query(sqlite_url, "SELECT origin FROM batches")
+    assert Origin.model_validate_json(row["origin"]).file == "/data/ré?>~.csv"
 
 
 def test_postgresql_is_never_changed_unasked(empty_postgres_url):

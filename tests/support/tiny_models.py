@@ -11,7 +11,7 @@ CHATML = (
     "{% for m in messages %}<|im_start|>{{ m.role }}\n{{ m.content }}<|im_end|>\n{% endfor %}"
     "{% if add_generation_prompt %}<|im_start|>assistant\n{% endif %}"
 )
-THINKING = (
+REASONING = (
     "{% for m in messages %}<|im_start|>{{ m.role }}\n"
     "{% if m.reasoning_content %}<think>\n{{ m.reasoning_content }}\n</think>\n\n{% endif %}"
     "{{ m.content }}<|im_end|>\n{% endfor %}"
@@ -19,7 +19,7 @@ THINKING = (
     "{% if enable_thinking is false %}<think>\n\n</think>\n\n"
     "{% elif reasoning_effort == 'high' %}<think>\n{% endif %}{% endif %}"
 )
-# Thinking and answer are two messages of one reply, as in gpt-oss.
+# Reasoning and answer are two messages of one reply, as in gpt-oss.
 CHANNELS = (
     "{% for m in messages %}"
     "{% if m.thinking %}<|start|>assistant<|channel|>analysis<|message|>{{ m.thinking }}<|end|>"

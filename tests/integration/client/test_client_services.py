@@ -1,4 +1,4 @@
-"""What a long-running service needs of the client: keys, a feed, asyncio, threads and forks."""
+"""What a long-running service needs of the client: keys, cursors, asyncio, threads and forks."""
 
 import asyncio
 import inspect
@@ -47,21 +47,21 @@ def test_other_content_under_a_key_is_refused_until_the_first_is_deleted(client)
     assert client.submit(["Other"], model="m", idempotency_key="j").id != batch.id
 
 
-def test_the_feed_goes_on_from_a_cursor_across_batches_and_repeats_a_retried_job(client, database):
+def test_completions_go_on_from_a_cursor_across_batches_and_repeat_a_retried_job(client, database):
     alone, batch = client.enqueue("Hi", model="m"), client.submit(["a"] * 250, model="m")
     alone.cancel()
     finish(database)
-    feed = list(client.completions())
-    assert [result.batch_id for _, result in feed] == [None] + [batch.id] * 250
-    assert list(client.completions(after=feed[99][0])) == feed[100:]
-    assert list(client.completions(after=feed[-1][0])) == []
+    completions = list(client.completions())
+    assert [result.batch_id for _, result in completions] == [None] + [batch.id] * 250
+    assert list(client.completions(after=completions[99][0])) == completions[100:]
+    assert list(client.completions(after=completions[-1][0])) == []
     alone.retry()
     threading.Timer(0.1, finish, [database]).start()
-    _, again = next(client.completions(after=feed[-1][0], wait=None))
+    _, again = next(client.completions(after=completions[-1][0], wait=None))
     assert (again.job_id, again.status) == (alone.id, "succeeded")
 
 
-def test_the_feed_does_not_take_an_outage_for_its_end(broker_url):
+def test_the_completions_does_not_take_an_outage_for_its_end(broker_url):
     with Client(f"postgresql://me@127.0.0.1:{free_port()}/db", broker_url) as client:
         with pytest.raises(DatabaseError):
             list(client.completions())

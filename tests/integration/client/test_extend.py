@@ -14,7 +14,7 @@ from batchmill.store.queue import claims, outcomes
 from batchmill.store.read.results import in_input_order
 from tests.support.executors import Executor
 from tests.support.stores import query, worker
-from tests.support.tiny_models import THINKING, Vocab, write_scripted_model
+from tests.support.tiny_models import REASONING, Vocab, write_scripted_model
 
 SCRIPT = ["<think>", b"h", b"\0", b"m", "</think>", b"a", b"\xc3", b"\xa9", b"E", b"z"]
 
@@ -23,7 +23,7 @@ SCRIPT = ["<think>", b"h", b"\0", b"m", "</think>", b"a", b"\xc3", b"\xa9", b"E"
 def model(tmp_path_factory):
     path = tmp_path_factory.mktemp("models") / "m.gguf"
     vocab = Vocab(user_defined=("<think>", "</think>"))
-    return write_scripted_model(path, SCRIPT, vocab=vocab, template=THINKING)
+    return write_scripted_model(path, SCRIPT, vocab=vocab, template=REASONING)
 
 
 @pytest.fixture
@@ -45,7 +45,7 @@ def work(database, model):
 def test_extend_generates_nothing_twice_and_leaves_one_exact_result(client, database_url, work):
     fields = {"model": "m", "temperature": 0, "logprobs": True, "stop": "EN"}
     chat = [{"role": "user", "content": "Hi"}]
-    # Cut inside the thinking, inside a character, and where a stop string may begin.
+    # Cut inside the reasoning, inside a character, and where a stop string may begin.
     requests = [{"messages": chat, "max_tokens": budget} for budget in (3, 7, 9, 99)]
     batch = client.submit(requests, **fields)
     assert work() == 3 + 7 + 9 + 11

@@ -25,7 +25,7 @@ WAITS = {
     "stream": lambda client, batch, job, timeout: "".join(job.stream(timeout)),
     "batch": lambda client, batch, job, timeout: "ok" * batch.wait(timeout).succeeded,
     "as_completed": lambda client, batch, job, timeout: next(batch.as_completed(timeout)).text,
-    "feed": lambda client, batch, job, timeout: next(client.completions(wait=timeout))[1].text,
+    "cursor": lambda client, batch, job, timeout: next(client.completions(wait=timeout))[1].text,
 }
 each_wait = pytest.mark.parametrize("wait", WAITS.values(), ids=WAITS)
 
@@ -67,7 +67,7 @@ def test_an_announcement_wakes_it(wait, client, database, database_url, broker_u
 @each_wait
 def test_with_no_time_it_asks_once(wait, client, database, database_url):
     batch, job = submit_one(client, database_url)
-    with pytest.raises(StopIteration if wait is WAITS["feed"] else TimeoutError):
+    with pytest.raises(StopIteration if wait is WAITS["cursor"] else TimeoutError):
         wait(client, batch, job, 0)
     finish(database)
     assert wait(client, batch, job, 0) == "ok"

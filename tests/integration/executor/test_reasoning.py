@@ -8,7 +8,7 @@ import pytest
 
 from batchmill.attempt import join_stretches
 from tests.support.executors import Executor, assignment, run_interrupted
-from tests.support.tiny_models import CONTROL, EOS, THINKING, Vocab, write_random_model
+from tests.support.tiny_models import CONTROL, EOS, REASONING, Vocab, write_random_model
 
 TAGS = ("<think>", "</think>")
 WORDS = (b">\n\nA", b"ink")
@@ -21,9 +21,9 @@ CHANNELS = (
     "{% endfor %}{% if add_generation_prompt %}<|start|>assistant{% endif %}"
 )
 MODELS = {
-    "text-tags": (Vocab(words=WORDS), THINKING),
-    "user-defined-tags": (Vocab(user_defined=TAGS, words=WORDS), THINKING),
-    "control-tags": (Vocab(control=(*CONTROL, *TAGS), words=WORDS), THINKING),
+    "text-tags": (Vocab(words=WORDS), REASONING),
+    "user-defined-tags": (Vocab(user_defined=TAGS, words=WORDS), REASONING),
+    "control-tags": (Vocab(control=(*CONTROL, *TAGS), words=WORDS), REASONING),
     "channels": (Vocab(control=("<s>", "<|return|>", "<|call|>", *CHANNEL_TOKENS)), CHANNELS),
 }
 TAGGED = list(MODELS)[:3]

@@ -8,7 +8,7 @@ import pytest
 
 from batchmill_worker.executor.sampling import constraint
 from tests.support.executors import Executor, summary, token_ids
-from tests.support.tiny_models import THINKING, Vocab, write_random_model
+from tests.support.tiny_models import REASONING, Vocab, write_random_model
 
 # Tokens that span JSON's punctuation, and that end inside a character.
 WORDS = (b'{"', b'":', b", ", b"  ", b"ab", b'"\xe4', b"\xb8\xad")
@@ -188,5 +188,5 @@ def test_a_number_that_would_be_rounded_is_refused(executor):
 @pytest.mark.parametrize("text", ["a </think> b", "a▁b", "<b>ab"])
 def test_forced_text_is_exact_where_the_tokenizer_would_change_it(tmp_path, text):
     vocab = Vocab("spm", user_defined=("<think>", "</think>", "<b>"), words=(b" ", b"ab"))
-    executor = Executor(write_random_model(tmp_path / "m.gguf", vocab=vocab, template=THINKING))
+    executor = Executor(write_random_model(tmp_path / "m.gguf", vocab=vocab, template=REASONING))
     assert executor.reply({"prompt": "Hi"}, guided_choice=[text]).text == text

@@ -2,7 +2,7 @@
 
 import subprocess
 import sys
-from contextlib import closing
+from contextlib import ExitStack, closing
 
 import pytest
 
@@ -81,35 +81,40 @@ def test_a_full_worker_leaves_jobs_to_one_with_free_slots(database):
 
 
 def test_a_stalled_producer_blocks_no_submit_and_loses_its_session(postgres_url, monkeypatch):
-    with closing(Database(postgres_url)) as other, closing(Database(postgres_url)) as stalled:
+    with (
+        closing(Database(postgres_url)) as other,
+        closing(Database(postgres_url)) as stalled,
+        ExitStack() as transaction,
+    ):
         add_batch(other, ["x"])
         query(postgres_url, "UPDATE batches SET staged_until = '2001-01-01'")
-
-        def stall():
-            with stalled.write() as connection:
-                connection.exec_driver_sql("SELECT * FROM batchmill.batches FOR UPDATE")
-                add_batch(other, ["y"])
-                monkeypatch.setattr("batchmill.store.db.database._STALL", "1ms")
-                leases.revoke(other)
-                connection.exec_driver_sql("SELECT pg_sleep(5)")
-
+        connection = transaction.enter_context(stalled.write())
+        pid = connection.exec_driver_sql("SELECT pg_backend_pid() FROM batches FOR UPDATE").scalar()
+        session = f"SELECT 1 FROM pg_stat_activity WHERE pid = {pid}"
+        add_batch(other, ["y"])
+        leases.revoke(other)
+        assert query(postgres_url, session), "a short pause is no stall"
+        monkeypatch.setattr("batchmill.store.db.database._STALL", "1ms")
+        leases.revoke(other)
+        wait_until(lambda: not query(postgres_url, session), 5)
         with pytest.raises(DatabaseError):
-            stall()
+            transaction.close()
 
 
 def test_a_worker_frozen_inside_a_transaction_loses_its_locks_with_its_lease(postgres_url):
-    with closing(Database(postgres_url)) as other, closing(Database(postgres_url, "w")) as frozen:
+    with (
+        closing(Database(postgres_url)) as other,
+        closing(Database(postgres_url, "w")) as frozen,
+        ExitStack() as transaction,
+    ):
         add_batch(other, ["x"])
         (job,) = claims.claim(frozen, silent("w"), 1)
-
-        def freeze():
-            with frozen.write() as connection:
-                leases.extend(connection, worker("w"))
-                connection.exec_driver_sql("SELECT * FROM batchmill.jobs FOR UPDATE")
-                assert wait_until(lambda: leases.revoke(other)) == [job.job_id]
-
+        connection = transaction.enter_context(frozen.write())
+        leases.extend(connection, worker("w"))
+        connection.exec_driver_sql("SELECT * FROM jobs FOR UPDATE")
+        assert wait_until(lambda: leases.revoke(other), 5) == [job.job_id]
         with pytest.raises(DatabaseError):
-            freeze()
+            transaction.close()
 
 
 def test_a_process_is_taken_for_dead_only_when_that_is_certain():

@@ -24,7 +24,7 @@ class Engine:
         self, backend: Backend, sizes: Sizes, *, prefix_reuse: bool = True, drafts: bool = True
     ) -> None:
         self._backend = backend
-        self.lull = backend.gil_free
+        self.gil_free = backend.gil_free
         self._cache = PrefixCache(backend, sizes.kv_cache, reuse=prefix_reuse)
         policy = StepPolicy(backend, self._cache)
         speculation = Speculation(backend, enabled=drafts)

@@ -22,7 +22,7 @@ from batchmill_worker.executor.llama.sizing import choose_sizes
 from batchmill_worker.protocol import Ready, Refused, Report, Setup, Withdrawal
 
 _REPORT_SECONDS = 0.5
-# The longest that a step waits for the interpreter when a lull ends.
+# The longest that a step waits for the GIL once the model has computed.
 _SWITCH_SECONDS = 0.0002
 
 _Inbox = SimpleQueue[Prepared | Withdrawal | None]
@@ -69,10 +69,10 @@ def serve(pipe: Connection) -> None:
         pipe.send(Refused(str(error)))
         return
     pipe.send(ready)
-    # So has tokenizing. It starts each job while the model computes, since it would else take the
-    # interpreter at each of a step's many calls into C.
+    # Tokenizing has one too. It starts each job while the model computes, because it would
+    # otherwise take the GIL at each of a step's many calls into C.
     sys.setswitchinterval(_SWITCH_SECONDS)
-    _forever(lambda: inbox.put(intake.prepare(intake_queue.next_claim(engine.lull.wait))))
+    _forever(lambda: inbox.put(intake.prepare(intake_queue.next_claim(engine.gil_free.wait))))
     _work(engine, intake_queue, inbox, pipe, setup.checkpoint_seconds)
 
 
@@ -106,7 +106,7 @@ def _work(
 
 def _take_message(engine: Engine, intake_queue: IntakeQueue, inbox: _Inbox) -> Report:
     if not engine.jobs:
-        engine.lull.set()
+        engine.gil_free.set()
     try:
         # While jobs are being prepared, the worker must hear that this process is alive.
         message = inbox.get(timeout=_REPORT_SECONDS if intake_queue.is_busy else None)
