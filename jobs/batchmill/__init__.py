@@ -22,7 +22,7 @@ if TYPE_CHECKING:
     from batchmill.client.blocking import Client
     from batchmill.client.handles import Batch, Job
     from batchmill.request import Message, Request
-    from batchmill.result import BatchStatus, Choice, Failure, Result, Usage
+    from batchmill.result import BatchStatus, Choice, Failure, Notice, Origin, Result, Usage
 else:
     # Loaded on first use: `batchmill --help` and the executor need neither SQLAlchemy nor Celery.
     def __getattr__(name: str) -> object:
@@ -32,7 +32,7 @@ else:
             return getattr(import_module("batchmill.client.blocking"), name)
         if name in ("Message", "Request"):
             return getattr(import_module("batchmill.request"), name)
-        if name in ("BatchStatus", "Choice", "Failure", "Result", "Usage"):
+        if name in ("BatchStatus", "Choice", "Failure", "Notice", "Origin", "Result", "Usage"):
             return getattr(import_module("batchmill.result"), name)
         raise AttributeError(f"module 'batchmill' has no attribute {name!r}")
 
@@ -56,6 +56,8 @@ __all__ = [
     "Message",
     "ModelError",
     "NotFoundError",
+    "Notice",
+    "Origin",
     "Request",
     "Result",
     "Usage",

@@ -96,4 +96,6 @@ def test_delete_older_than_spares_what_is_unfinished_or_ended_lately(fleet, post
     assert fleet.run("delete", "--older-than", "30d").stderr == f"{old.id} deleted\n"
     names = query(postgres_url, "SELECT name FROM batch_summary ORDER BY name")
     assert names == [{"name": "late"}, {"name": "open"}]
+    job_id = next(late.as_completed(0)).job_id
+    assert f"is part of {late.id}" in fleet.refusal("delete", job_id, "--dry-run")
     assert "or else give --older-than" in fleet.refusal("delete", "late", "--older-than", "1d")

@@ -73,6 +73,7 @@ def delete(target: str | None, older_than: timedelta | None, dry_run: bool, give
     outcome = "would be deleted" if dry_run else "deleted"
     if target is not None and older_than is None:
         with open_target(target, given) as (_, handle):
+            removal.check_deletable(handle.id)
             if not dry_run:
                 handle.delete()
             say(f"{handle.id} {outcome}")

@@ -44,7 +44,7 @@ class _Handle:
         if model is not None:
             return self._wake_workers(retry_with_model(self._database, self.id, model, from_model))
         if from_model is not None:
-            raise InputError("--from-model needs --model, the model to give its jobs to")
+            raise InputError("name the model to give these jobs to, with `model` (--model)")
         return self._wake_workers(controls.retry(self._database, self.id))
 
     def extend(self, max_tokens: int | None = None) -> int:
@@ -95,7 +95,7 @@ class Batch(_Handle):
         return reading.batch_status(self._connections, self.id)
 
     def wait(self, timeout: float | None = None) -> BatchStatus:
-        """Wait until every job has ended."""
+        """Wait until every job has ended. A `TimeoutError` says why, if the batch is waiting."""
         return waits.block_on(waits.batch_done(self._connections, self.id, timeout))
 
     def as_completed(self, timeout: float | None = None) -> Iterator[Result]:

@@ -11,7 +11,7 @@ from contextlib import suppress
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any, Generic, TypeVar
 
-from batchmill.errors import DatabaseUnavailableError
+from batchmill.errors import BatchmillError, DatabaseUnavailableError
 from batchmill.store.db.database import Database
 
 if TYPE_CHECKING:
@@ -40,6 +40,8 @@ class Wait(Generic[T]):
     since: float = field(default_factory=time.monotonic)
     on_timeout: T | None = None
     """An answer in place of `TimeoutError`. During an outage, the database's error is raised."""
+    reasons: Callable[[], list[str]] = list
+    """Why the subject does not advance, for the `TimeoutError`."""
     future: Future[T] = field(default_factory=Future)
 
     def __post_init__(self) -> None:
@@ -53,7 +55,12 @@ class Wait(Generic[T]):
                 self.future.set_result(outcome)
 
     def time_out(self, outage: Exception | None) -> None:
-        error = TimeoutError(f"{self.subject} has not ended after {self.timeout} s")
+        if self.future.done():
+            return
+        parts = [f"{self.subject} has not ended after {self.timeout} s"]
+        with suppress(BatchmillError):
+            parts += [] if outage else self.reasons()
+        error = TimeoutError("; ".join(parts))
         error.__cause__ = outage
         self.settle(error if self.on_timeout is None else outage or self.on_timeout)
 

@@ -52,7 +52,10 @@ def _redis_notices(connections: Connections, batch_or_job: str | None = None) ->
         return []
     if (fault := connections.broker_fault()) is None:
         return []
-    message = f"Redis is unreachable; running workers poll SQL, but no new one can start. {fault}"
+    message = (
+        "Redis is unreachable from here; if it is down, running workers poll SQL, "
+        f"but no new one can start. {fault}"
+    )
     return [Notice(code="redis_unreachable", message=message)]
 
 

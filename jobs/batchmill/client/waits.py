@@ -13,7 +13,7 @@ from batchmill.record import Records
 from batchmill.result import BatchStatus, Result
 from batchmill.store.db.database import Database
 from batchmill.store.queue import checkpoints, controls
-from batchmill.store.read import results
+from batchmill.store.read import progress, results
 from batchmill.store.read.records import result_of
 
 T = TypeVar("T")
@@ -52,7 +52,11 @@ def batch_done(
         status = batch_status(connections, batch_id)
         return status if status.done else None  # a retry may have come between the two
 
-    return connections.poller.add(Wait(batch_id, _ask_alone(last_status), timeout))
+    def reasons() -> list[str]:
+        status = progress.of_batch(connections.database, batch_id)
+        return [notice.message for notice in status.waiting]
+
+    return connections.poller.add(Wait(batch_id, _ask_alone(last_status), timeout, reasons=reasons))
 
 
 def text_pieces(connections: Connections, job_id: str, timeout: float | None) -> Pages[str]:

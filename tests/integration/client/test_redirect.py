@@ -66,6 +66,14 @@ def test_what_cannot_be_redirected_is_refused(client, database):
     with pytest.raises(InputError, match="made by `batchmill run`"):
         client.batch(add_batch(database, ["Hi"], private=True)).retry(model="other")
     batch = client.submit(["Hi"], model="m")
-    for options, message in (({"model": " "}, "not blank"), ({"from_model": "m"}, "needs --model")):
+    for options, message in (({"model": " "}, "not blank"), ({"from_model": "m"}, "name the model")):
         with pytest.raises(InputError, match=message):
             batch.retry(**options)
+
+
+def test_a_wait_that_times_out_names_the_model_that_nobody_serves(client):
+    batch = client.submit(["Hi"], model="qwne")
+    with pytest.raises(TimeoutError, match="after 0 s; no worker serves qwne"):
+        batch.wait(0)
+    with pytest.raises(InputError, match="has jobs for qwne; none can move from nope to qwen"):
+        batch.retry(model="qwen", from_model="nope")

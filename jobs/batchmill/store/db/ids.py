@@ -27,6 +27,12 @@ def is_job_id(text: str) -> bool:
     return re.fullmatch(r"job_[0-9a-f]{20}(_[0-9]{9,})?", text) is not None
 
 
+def batch_of(job_id: str) -> str | None:
+    """`None` for a job that was enqueued alone."""
+    _, unique, *position = job_id.split("_")
+    return f"batch_{unique}" if position else None
+
+
 def covered_by(
     job_id: ColumnElement[str], batch_or_job: str, after: str = ""
 ) -> ColumnElement[bool]:

@@ -17,12 +17,16 @@ _GROUP = 2000
 _LONG_AGO_SECONDS = -86_400
 
 
+def check_deletable(batch_or_job: str) -> None:
+    if ids.is_job_id(batch_or_job) and (batch_id := ids.batch_of(batch_or_job)):
+        raise InputError(f"{batch_or_job} is part of {batch_id}; delete the whole batch")
+
+
 def delete_job(database: Database, job_id: str) -> None:
     """Its worker, if it has one, drops it at its next renewal."""
     with changing(database) as change:
         for job in change.lock(jobs.c.id == job_id):
-            if job.batch_id:
-                raise InputError(f"{job_id} is part of {job.batch_id}; delete the whole batch")
+            check_deletable(job_id)
             change.tally.add(job.partition_id, **{job.status: -1})
             change.connection.execute(delete(jobs).where(jobs.c.id == job_id))
 

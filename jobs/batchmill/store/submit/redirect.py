@@ -74,7 +74,12 @@ def _source(
         return others[0] if others else None
     if len(meant) != 1:
         names = ", ".join(sorted(partition.model for partition in found))
-        raise InputError(f"{batch_or_job} has jobs for {names}; say whose with --from-model")
+        advice = (
+            "say whose with `from_model` (--from-model)"
+            if from_model is None
+            else f"none can move from {from_model} to {model}"
+        )
+        raise InputError(f"{batch_or_job} has jobs for {names}; {advice}")
     bound = {p.model_fingerprint for p in found if p is meant[0] or p.model == model}
     if meant[0].strict_model and len(bound - {None}) > 1:
         raise InputError(f"{batch_or_job} is strict, and {model} is bound to other weights in it")
