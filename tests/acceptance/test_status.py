@@ -53,9 +53,12 @@ def test_a_mistyped_model_is_explained_by_wait_and_mended_by_retry(fleet, tiny_m
     batch = fleet.client.submit(["Hi"], model="tnyi", max_tokens=1)
     waiter = fleet.start("wait", batch.id)
     wait_until(lambda: "waiting: no worker serves tnyi" in waiter.log.read_text())
-    assert "1 job queued for tiny" in fleet.run("retry", batch.id, "--model", tiny_model).stderr
+    said = fleet.run("retry", batch.id, "--model", tiny_model).stderr
+    assert "1 job queued for tiny\nwaiting: no worker serves tiny" in said
     fleet.start("worker", "--model", tiny_model, **slow)
     wait_until(lambda: [reason.code for reason in batch.status().waiting] == ["worker_loading"])
+    while not (status := batch.status()).done:
+        assert "no_worker" not in [reason.code for reason in status.waiting]
     assert waiter.wait(60) == 0
     assert fleet.run("status").stdout.split()[-1] == "ready"
 

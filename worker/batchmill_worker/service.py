@@ -2,7 +2,7 @@
 
 import logging
 import time
-from contextlib import closing
+from contextlib import ExitStack, closing
 from dataclasses import dataclass
 
 from batchmill.broker import Broker
@@ -38,14 +38,16 @@ def check_servers(settings: Settings) -> None:
 
 def serve(config: WorkerConfig, service: Service) -> None:
     """Runs until `KeyboardInterrupt`, then checkpoints its jobs and hands them back."""
-    with registration.loading(config.settings, config.alias):
-        executor = start_executor(config)
-    with executor, closing(Broker(config.settings.broker_url)) as broker:
+    loading = ExitStack()
+    loading.enter_context(registration.loading(config.settings, config.alias))
+    broker = Broker(config.settings.broker_url)
+    with loading, closing(broker), start_executor(config) as executor:
         announcer = Announcer(broker)
         loop = WorkerLoop(config, executor, on_ended=announcer.add)
         if service.metrics_port:
             serve_metrics(loop, service.metrics_host, service.metrics_port)
         with CeleryWorker(broker, loop) as celery, loop:
+            loading.close()  # only now, when the loop has made its own entry
             celery.start()
             loop.spawn(announcer.run)
             loop.spawn(lambda: send_wake_ups(broker, loop, celery))

@@ -43,11 +43,27 @@ def retry(target: str, model: str | None, from_model: str | None, given: Values)
             alias = default_alias(model)
             count = handle.retry(model=alias, from_model=from_model)
             say(f"{counted(count, 'job')} queued for {alias}")
+            _say_what_waits(connections, handle.id)
 
 
 def extend(target: str, max_tokens: int | None, given: Values) -> None:
     with open_target(target, given) as (connections, handle):
         _say_queued(connections, handle.id, handle.extend(max_tokens))
+
+
+def _say_what_waits(connections: "Connections", batch_or_job: str) -> None:
+    from batchmill.store.db.ids import is_job_id
+    from batchmill.store.read import progress
+
+    if is_job_id(batch_or_job):
+        reasons = progress.of_job(connections.database, batch_or_job).waiting
+    else:
+        status = progress.of_batch(connections.database, batch_or_job)
+        reasons = status.waiting
+        if len(status.models) > 1:
+            say(f"it has jobs for {', '.join(status.models)}; running and succeeded ones stay put")
+    for reason in reasons:
+        say(f"waiting: {reason.message}")
 
 
 def _say_queued(connections: "Connections", batch_or_job: str, count: int) -> None:

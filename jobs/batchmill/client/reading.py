@@ -20,7 +20,7 @@ if TYPE_CHECKING:
 def batch_status(connections: Connections, batch_id: str) -> BatchStatus:
     controls.expire_overdue(connections.database, batch_id)
     status = progress.of_batch(connections.database, batch_id)
-    if status.queued and not status.generating:
+    if status.queued and not status.running:
         waiting = status.waiting + _redis_notices(connections, batch_id)
         return status.model_copy(update={"waiting": waiting})
     return status
@@ -37,7 +37,7 @@ def job_status(connections: Connections, job_id: str) -> progress.JobStatus:
 def overview(connections: Connections) -> progress.Overview:
     controls.expire_overdue(connections.database)
     found = progress.overview(connections.database)
-    stalled = [batch.id for batch in found.batches if batch.queued and not batch.generating]
+    stalled = [batch.id for batch in found.batches if batch.queued and not batch.running]
     if found.waiting or any(_needs_redis(connections, batch_id) for batch_id in stalled):
         return replace(found, waiting=found.waiting + _redis_notices(connections))
     return found

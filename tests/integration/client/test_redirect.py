@@ -1,9 +1,15 @@
 """`retry(model=…)`."""
 
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import closing
+
 import pytest
 
 from batchmill import InputError
+from batchmill.store.db import ids
+from batchmill.store.db.database import Database
 from batchmill.store.queue import claims, controls, leases, outcomes
+from tests.support.commands import wait_until
 from tests.support.stores import add_batch, checkpoint, query, success, worker
 
 
@@ -62,11 +68,41 @@ def test_a_strict_batch_stays_bound_under_its_new_name(client, database):
     assert len(claims.claim(database, worker("w3", model="new"), 1)) == 1
 
 
+def test_a_strict_batch_does_not_bind_one_models_jobs_to_anothers_weights(client, database):
+    batch = client.submit([{"prompt": "Hi", "model": name} for name in "mmn"], strict_model=True)
+    claims.claim(database, worker(), 1)
+    for handle in (batch, client.job(ids.job_id_in_batch(batch.id, 1))):
+        with pytest.raises(InputError, match="is strict"):
+            handle.retry(model="n", from_model="m")
+    assert len(claims.claim(database, worker("w2", model="n", model_fingerprint="fp_2"), 9)) == 1
+
+
+def test_a_model_that_is_loading_is_not_taken_for_mistyped(client, database):
+    batch = client.submit([{"prompt": "Hi", "model": name} for name in ("m", "big")])
+    leases.renew(database, worker(model="big"), state="loading")
+    with pytest.raises(InputError, match="say whose"):
+        batch.retry(model="m")
+
+
+def test_a_cancel_reaches_a_job_that_is_being_moved(postgres_url):
+    with closing(Database(postgres_url)) as database, ThreadPoolExecutor() as pool:
+        batch_id = add_batch(database, [{"prompt": "Hi", "model": name} for name in "mn"], None)
+        with database.write() as connection:
+            connection.exec_driver_sql("UPDATE jobs SET lane_id = 3 - lane_id")
+            cancelled = pool.submit(controls.cancel, database, batch_id)
+            blocked = "SELECT 1 FROM pg_stat_activity WHERE wait_event_type = 'Lock'"
+            wait_until(lambda: query(postgres_url, blocked))
+        assert cancelled.result() == 2
+
+
 def test_what_cannot_be_redirected_is_refused(client, database):
     with pytest.raises(InputError, match="made by `batchmill run`"):
         client.batch(add_batch(database, ["Hi"], private=True)).retry(model="other")
     batch = client.submit(["Hi"], model="m")
-    for options, message in (({"model": " "}, "not blank"), ({"from_model": "m"}, "name the model")):
+    for options, message in (
+        ({"model": " "}, "not blank"),
+        ({"from_model": "m"}, "name the model"),
+    ):
         with pytest.raises(InputError, match=message):
             batch.retry(**options)
 

@@ -27,7 +27,7 @@ def test_no_worker_and_then_one_that_loads(database, why):
     batch_id = add_batch(database, ["x"])
     assert why(batch_id) == {"no_worker": "no worker serves m; the models served are: none"}
     leases.renew(database, worker("other", model="other"))
-    assert why(batch_id)["no_worker"].endswith(f"batchmill retry {batch_id} --model MODEL")
+    assert why(batch_id)["no_worker"].endswith(f"retry {batch_id} --model MODEL --from-model m")
     leases.renew(database, worker("slow", model_fingerprint=""), state="loading")
     assert why(batch_id) == {"worker_loading": "m is still loading on slow"}
     overview = progress.overview(database)

@@ -78,12 +78,9 @@ class Change:
         """Locks are awaited in the order of the ids, or else not at all."""
         columns = [jobs.c[name] for name in Locked._fields[:-2]]
         seed = select(inputs.c.seed).where(inputs.c.job_id == jobs.c.id).scalar_subquery()
-        query = (
-            select(*columns, partitions.c.batch_id, seed)
-            .join_from(jobs, partitions)
-            .where(*which)
-            .limit(limit)
-        )
+        # Not a join: PostgreSQL would drop a job that changed partition while its lock was awaited.
+        batch = select(partitions.c.batch_id).where(partitions.c.id == jobs.c.partition_id)
+        query = select(*columns, batch.scalar_subquery(), seed).where(*which).limit(limit)
         query = query.order_by(jobs.c.id) if wait else query
         rows = self.connection.execute(query.with_for_update(of=jobs, skip_locked=not wait))
         return list(map(Locked._make, rows))

@@ -1,5 +1,6 @@
 """Say why jobs do not advance, and warn of mixed models. These functions run no SQL."""
 
+import shlex
 from collections.abc import Collection, Iterable, Iterator
 
 from batchmill.result import Notice
@@ -65,6 +66,7 @@ def _no_worker(partition: OpenPartition, fleet: Fleet) -> Notice:
         message = f"no worker serves {partition.model}; the models served are: {served}"
         if partition.batch_id and fleet.served():
             command = f"batchmill retry {partition.batch_id} --model MODEL"
+            command += f" --from-model {shlex.quote(partition.model)}"
             message += f"; if the name is mistyped, use: {command}"
     return Notice(code="no_worker", message=message)
 
@@ -83,7 +85,7 @@ def _unable(model: str, workers: list[LiveWorker]) -> Iterator[Notice]:
         yield Notice(
             code="worker_silent",
             message=f"{_some(silent)} sent no heartbeat for over {SILENT_SECONDS} s; "
-            "other workers can take over once the lease runs out",
+            "its jobs go back to the queue once its lease runs out",
         )
 
 

@@ -61,7 +61,7 @@ def _source(
     check_name("the model's name", model)
     with database.read() as connection:
         found = connection.execute(select(partitions).where(controls.holding(batch_or_job))).all()
-        served = fleet.survey(connection, false()).served()
+        served = {worker.model for worker in fleet.survey(connection, false()).workers}
     if any(partition.private for partition in found):
         raise InputError(f"{batch_or_job} was made by `batchmill run`, and keeps to its model")
     others = [partition for partition in found if partition.model != model]
@@ -80,9 +80,6 @@ def _source(
             else f"none can move from {from_model} to {model}"
         )
         raise InputError(f"{batch_or_job} has jobs for {names}; {advice}")
-    bound = {p.model_fingerprint for p in found if p is meant[0] or p.model == model}
-    if meant[0].strict_model and len(bound - {None}) > 1:
-        raise InputError(f"{batch_or_job} is strict, and {model} is bound to other weights in it")
     return meant[0]
 
 
@@ -97,13 +94,15 @@ def _target(connection: Connection, source: _Partition, model: str) -> int:
     batch = select(batches.c.id).filter_by(id=source.batch_id)
     connection.execute(batch.with_for_update(key_share=True))
     key = {"batch_id": source.batch_id, "model": model}
-    target = connection.scalar(select(partitions.c.id).filter_by(**key))
+    target = connection.execute(select(partitions).filter_by(**key)).first()
     if target is None:
-        alike = {"priority": source.priority, "strict_model": source.strict_model}
-        add = insert(partitions).values(**key, **alike).returning(partitions.c.id)
-        target = connection.execute(add).scalar_one()
-    if source.strict_model:
-        unbound = update(partitions).filter_by(id=target, model_fingerprint=None)
-        binding = {name: getattr(source, name) for name in ("model_fingerprint", "fingerprints")}
-        connection.execute(unbound.values(binding))
-    return int(target)
+        kept = ["priority", "strict_model"]
+        kept += ["model_fingerprint", "fingerprints"] * source.strict_model
+        add = insert(partitions).values(**key, **{name: getattr(source, name) for name in kept})
+        return int(connection.execute(add.returning(partitions.c.id)).scalar_one())
+    if source.strict_model and source.model_fingerprint not in (None, target.model_fingerprint):
+        raise InputError(
+            f"{source.batch_id} is strict: its jobs for {source.model} are bound to "
+            f"{source.model_fingerprint}, and those for {model} are not"
+        )
+    return int(target.id)
