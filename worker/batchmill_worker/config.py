@@ -62,7 +62,11 @@ def start_executor(config: WorkerConfig) -> Supervisor:
     logger.info(
         f"{config.alias} on {config.device(ready)}: {sizes.parallel} jobs at a time, "
         f"context {sizes.context:,}, KV cache {sizes.kv_cache:,} tokens, {sizes.threads} threads"
+        + f", {ready.kernels} kernels"
+        * bool(ready.kernels)
     )
+    for warning in ready.warnings:
+        logger.warning(warning)
     if config.gpus and not ready.gpu_names:
         logger.warning(f"this machine has a GPU that llama.cpp cannot use; {CUDA_ADVICE}")
     if sizes.context > ready.trained_context:

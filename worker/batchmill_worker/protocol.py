@@ -27,6 +27,7 @@ class Options:
     kv_type: KvType = "f16"
     prefix_reuse: bool = True
     drafts: bool = True
+    kernels: bool = True
     chat_template: str | None = None
     """Jinja source, in place of the model's."""
 
@@ -61,6 +62,9 @@ class Ready:
     gpu_names: list[str]
     sizes: Sizes
     trained_context: int
+    kernels: str | None = None
+    """The instruction set of batchmill's CPU kernels, if they are in use."""
+    warnings: tuple[str, ...] = ()
 
 
 @dataclass(frozen=True, slots=True)

@@ -128,6 +128,11 @@ executor_options = _group(
             default=None,
             help="With few jobs left, guess tokens from their own text. [default: on]",
         ),
+        "kernels": click.option(
+            "--kernels/--no-kernels",
+            default=None,
+            help="On a CPU, use batchmill's own attention and matrix kernels. [default: on]",
+        ),
         "chat_template": chat_template,
     },
 )

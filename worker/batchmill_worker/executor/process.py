@@ -8,7 +8,9 @@ import threading
 import time
 import traceback
 from collections.abc import Callable
+from concurrent.futures import Future, ThreadPoolExecutor
 from multiprocessing.connection import Connection
+from pathlib import Path
 from queue import Empty, SimpleQueue
 from typing import NoReturn
 
@@ -17,6 +19,7 @@ from batchmill_worker.executor.errors import CUDA_ADVICE, SetupError
 from batchmill_worker.executor.intake import Intake, Prepared
 from batchmill_worker.executor.intake_queue import IntakeQueue
 from batchmill_worker.executor.llama import bindings
+from batchmill_worker.executor.llama.kernels import build
 from batchmill_worker.executor.llama.machine import this_machine
 from batchmill_worker.executor.llama.sizing import choose_sizes
 from batchmill_worker.protocol import Ready, Refused, Report, Setup, Withdrawal
@@ -32,15 +35,35 @@ _Inbox = SimpleQueue[Prepared | Withdrawal | None]
 def set_up(setup: Setup) -> tuple[Ready, Intake, Engine]:
     gpus = bindings.detect_gpus()
     _check_gpus(len(setup.gpus), len(gpus))
-    model = bindings.Model(setup.model_path)
-    machine = this_machine([gpu.free_bytes() for gpu in gpus])
     options = setup.options
+    # A thread does the waiting, so the kernels' check runs while the model loads.
+    with ThreadPoolExecutor() as pool:
+        preparing = pool.submit(build.prepare) if options.kernels and not gpus else None
+        model = bindings.Model(setup.model_path)
+    kernels, warnings = _load_kernels(preparing)
+    machine = this_machine([gpu.free_bytes() for gpu in gpus])
     sizes = choose_sizes(options, machine, model.trained_context, model.footprint(options.kv_type))
     context = bindings.Context(model, sizes)
     engine = Engine(context, sizes, prefix_reuse=options.prefix_reuse, drafts=options.drafts)
-    ready = Ready([gpu.name for gpu in gpus], sizes, model.trained_context)
+    ready = Ready([gpu.name for gpu in gpus], sizes, model.trained_context, kernels, warnings)
     template = options.chat_template or model.chat_template
     return ready, Intake(model.vocabulary, template, sizes.context), engine
+
+
+def _load_kernels(
+    preparing: Future[tuple[build.Target, Path]] | None,
+) -> tuple[str | None, tuple[str, ...]]:
+    """Returns their instruction set, and any warning."""
+    bindings.use_kernels(None)
+    if preparing is None:
+        return None, ()
+    try:
+        target, library = preparing.result()
+        bindings.use_kernels(library)
+    except (build.KernelError, OSError) as error:
+        advice = "they need a C++17 compiler, and --no-kernels silences this"
+        return None, (f"running more slowly, without batchmill's CPU kernels ({error}); {advice}",)
+    return target.name, ()
 
 
 def _check_gpus(wanted: int, found: int) -> None:

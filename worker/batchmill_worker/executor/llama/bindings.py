@@ -59,6 +59,19 @@ def _start() -> None:
     lib.llama_backend_init()
 
 
+_kernels: ctypes.CDLL | None = None
+
+
+def use_kernels(library: Path | None) -> None:
+    """For the whole process. The first library that is given stays loaded."""
+    global _kernels
+    _start()
+    if library and not _kernels:
+        _kernels = ctypes.CDLL(library)
+    if _kernels:
+        _kernels.batchmill_use_kernels(ctypes.c_bool(library is not None))
+
+
 @dataclass(frozen=True, slots=True)
 class Gpu:
     name: str

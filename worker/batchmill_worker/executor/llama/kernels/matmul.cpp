@@ -1,0 +1,138 @@
+// The product of 16-bit weights with a step's tokens.
+//
+// The tokens are packed, one to a lane, and the weights are read where they lie. A packed copy of
+// the weights would take as much memory again, and time at every start.
+
+#include <algorithm>
+
+#include "formats.h"
+#include "gemm.h"
+#include "kernels.h"
+
+namespace batchmill {
+namespace {
+
+// A task's rows of weights, kDepth columns at a time, stay in the first-level cache as floats.
+constexpr long kRows = 2 * kTileRows * (kLanes == 16 ? 2 : 1), kDepth = kLanes == 16 ? 96 : 192;
+constexpr long kGroup = kTileVectors * kLanes;
+
+struct Floats {
+    using Operation = MultiplyAdd;
+    static constexpr long kNumbers = 1;  // in each 32 bits
+
+    static void read_weights(ggml_type type, const char* from, float* to, long count) {
+        read_floats(type, from, to, count);
+    }
+
+    static void pack_tokens(const float* from, long stride, long tokens, long count, float* to) {
+        transpose(from, stride, tokens, count, to, round_up(tokens, kLanes));
+    }
+};
+
+#if BATCHMILL_AVX512 && defined(__AVX512BF16__)
+// This machine multiplies two bf16 numbers in each lane at once. The pairs travel as floats.
+struct Pairs {
+    using Operation = Pairs;
+    static constexpr long kNumbers = 2;
+
+    static BATCHMILL_INLINE Vec apply(Vec sum, Vec a, Vec b) {
+        return _mm512_dpbf16_ps(sum, (__m512bh)a, (__m512bh)b);
+    }
+
+    static void read_weights(ggml_type, const char* from, float* to, long count) {
+        std::memcpy(to, from, count * sizeof(float));
+    }
+
+    static void pack_tokens(const float* from, long stride, long tokens, long count, float* to) {
+        float rounded[kGroup][kDepth];
+        for (long token = 0; token < tokens; token++)
+            for (long i = 0; i < count; i += kLanes) {
+                const float* numbers = from + token * stride + 2 * i;
+                store(rounded[token] + i,
+                      (Vec)_mm512_cvtne2ps_pbh(load(numbers + kLanes), load(numbers)));
+            }
+        Floats::pack_tokens(rounded[0], kDepth, tokens, count, to);
+    }
+};
+#endif
+
+template <class Form>
+void multiply(const Thread& thread, ggml_tensor* op) {
+    const ggml_tensor *weights = op->src[0], *input = op->src[1];
+    const long rows = weights->ne[1], depth = weights->ne[0] / Form::kNumbers;
+    const long tokens = ggml_nrows(input), padded = round_up(tokens, kLanes);
+    const long groups = ceil_div(tokens, kGroup), bytes = 2 * Form::kNumbers;
+    auto tokens_in = [&](long group) { return std::min(kGroup, tokens - group * kGroup); };
+    auto width_of = [&](long group) { return round_up(tokens_in(group), kLanes); };
+    auto* const packed =
+        reinterpret_cast<float*>(round_up(reinterpret_cast<uintptr_t>(thread.shared), kCacheLine));
+    // In the order of use: by kDepth columns, then by group.
+    auto block_of = [&](long k, long group) {
+        return packed + k * padded + group * kGroup * std::min(kDepth, depth - k);
+    };
+
+    for (long i = thread.index; i < groups * ceil_div(depth, kDepth); i += thread.count) {
+        const long group = i % groups, k = i / groups * kDepth, count = std::min(kDepth, depth - k);
+        if (tokens_in(group) % kLanes) std::fill_n(block_of(k, group), count * width_of(group), 0);
+        const float* from = static_cast<const float*>(input->data) + k * Form::kNumbers;
+        Form::pack_tokens(from + group * kGroup * input->ne[0], input->ne[0], tokens_in(group),
+                          count, block_of(k, group));
+    }
+    if (thread.index == 0) thread.start_tasks();
+    thread.wait_for_all();
+
+    thread_local Buffer sums_buffer;
+    float* const sums = sums_buffer.reserve(kRows * padded);
+    alignas(kCacheLine) float panel[kRows][kDepth];
+    const auto* const data = static_cast<const char*>(weights->data);
+    // A thread knows its next task one ahead, and fetches those weights while it computes.
+    for (long row = thread.index * kRows, next; row < rows; row = next) {
+        next = (thread.count + thread.take_task()) * kRows;
+        const long height = std::min(kRows, rows - row);
+        uintptr_t ahead = reinterpret_cast<uintptr_t>(data) + next * weights->nb[1];
+        for (long k = 0; k < depth; k += kDepth) {
+            const long count = std::min(kDepth, depth - k);
+            for (long r = 0; r < height; r++)
+                Form::read_weights(weights->type, data + (row + r) * weights->nb[1] + k * bytes,
+                                   panel[r], count);
+            for (long group = 0; group < groups; group++) {
+                const long width = width_of(group);
+                Gemm<Fixed<kDepth>, Fixed<1>, Prefetch, typename Form::Operation> gemm{
+                    panel[0], {}, {}, block_of(k, group), width, sums + group * kGroup * kRows,
+                    width, count, k > 0, {ahead, group ? 0 : bytes}};
+                gemm.run(height, width / kLanes);
+                ahead = gemm.ahead.address;
+            }
+        }
+        for (long group = 0; group < groups; group++)
+            transpose(sums + group * kGroup * kRows, width_of(group), height, tokens_in(group),
+                      static_cast<float*>(op->data) + group * kGroup * rows + row, rows);
+    }
+}
+
+}  // namespace
+
+bool covers_matmul(const ggml_tensor* op) {
+    const ggml_tensor *weights = op->src[0], *input = op->src[1];
+    // With narrower vectors or fewer tokens, ggml's own code is as fast. So it is for quantized
+    // weights, which it multiplies as integers.
+    return op->op == GGML_OP_MUL_MAT && kLanes >= 8 && ggml_nrows(input) >= kLanes / 2 &&
+           (weights->type == GGML_TYPE_F16 || weights->type == GGML_TYPE_BF16) &&
+           weights->op == GGML_OP_NONE && ggml_is_matrix(weights) && ggml_is_contiguous(weights) &&
+           input->type == GGML_TYPE_F32 && ggml_is_contiguous(input) && ggml_is_contiguous(op);
+}
+
+size_t matmul_shared_bytes(const ggml_tensor* op) {
+    const ggml_tensor* input = op->src[1];
+    return round_up(ggml_nrows(input), kLanes) * input->ne[0] * sizeof(float) + kCacheLine;
+}
+
+void compute_matmul(const Thread& thread, ggml_tensor* op) {
+#if BATCHMILL_AVX512 && defined(__AVX512BF16__)
+    if (op->src[0]->type == GGML_TYPE_BF16 && op->src[0]->ne[0] % (2 * kLanes) == 0)
+        return multiply<Pairs>(thread, op);
+#endif
+    multiply<Floats>(thread, op);
+}
+
+}  // namespace batchmill
