@@ -95,11 +95,23 @@ USER 10001
 VOLUME /models
 
 
-FROM base AS cpu
+FROM base AS worker
 COPY --from=requirements /data/worker.txt /opt/
 RUN --mount=from=llama-cpu,source=/wheels,target=/wheels \
     pip install --no-cache-dir /wheels/*.whl -r /opt/worker.txt
 RUN --mount=from=package,source=/wheels,target=/wheels \
     pip install --no-cache-dir --no-deps /wheels/*.whl
+
+
+# batchmill's CPU kernels, for every kind of processor: the image has no compiler.
+FROM worker AS kernels
+RUN apt-get update \
+    && apt-get install -y --no-install-recommends g++
+RUN python -m batchmill_worker.executor.llama.kernels
+
+
+FROM worker AS cpu
+ARG KERNELS=/opt/venv/lib/python3.12/site-packages/batchmill_worker/executor/llama/kernels/prebuilt
+COPY --from=kernels $KERNELS $KERNELS
 USER 10001
 VOLUME /models

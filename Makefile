@@ -26,7 +26,7 @@ help:
 	@echo 'make quick   run the tests that need no server, in under a minute'
 	@echo 'make test    run the tests, fetching Redis and PostgreSQL if they are missing'
 	@echo 'make lint    check style, types and import rules'
-	@echo 'make bench   measure throughput beside $$LLAMA_SERVER; pass options as ARGS="..."'
+	@echo 'make bench   measure throughput beside its peers; pass options as ARGS="..."'
 	@echo 'make clean   remove .venv, .cache and the caches of the tools'
 
 demo: $(WORKER)

@@ -89,7 +89,7 @@ class Server:
             pass
         more = _FEW_SLOTS_FLAGS * (best.slots <= _FEW_SLOTS) + _GPU_FLAGS * bool(detect_gpus())
         for flags in _FLAGS + more:
-            is_better(replace(best, flags=best.flags + flags))
+            is_better(replace(best, flags=(*best.flags, *flags)))
         return best
 
     def _send(self, port: int, requests: list[Request]) -> Run:

@@ -1,4 +1,4 @@
-"""batchmill beside llama-server and a plain `Llama` loop, on the same model, files and threads."""
+"""batchmill beside llama-server and OpenVINO GenAI, on the same model, files and threads."""
 
 import argparse
 import hashlib
@@ -14,16 +14,16 @@ from dataclasses import replace
 from functools import partial
 from pathlib import Path
 
-from batchmill import Request
 from batchmill.request import budget_of
 from batchmill_worker.executor.llama import bindings
 from batchmill_worker.executor.llama.machine import usable_cores
 from batchmill_worker.models import resolve_model
-from benchmarks import chart, engines, limits, workloads
+from benchmarks import chart, engines, limits, openvino_peer, workloads
 from benchmarks.engines import Run
+from benchmarks.openvino_peer import OpenVino
 from benchmarks.server import Server
 
-OURS, PEER, LOOP = "batchmill", "llama-server", "Llama loop"
+OURS, SERVER, OPENVINO, LOOP = "batchmill", "llama-server", "OpenVINO", "Llama loop"
 # A slot of llama-server needs a size, also for a request with no budget.
 _UNBOUNDED_REPLY = 4096
 _HEADER = (
@@ -38,15 +38,18 @@ def parse_arguments() -> argparse.Namespace:
     add("files", nargs="*", help=f"batch files, or any of: {', '.join(workloads.SHAPES)}")
     add("--model", default="HuggingFaceTB/SmolLM2-135M-Instruct")
     add("--server", type=Path, default=os.environ.get("LLAMA_SERVER"), help="[LLAMA_SERVER]")
-    add("--tuned", type=Path, help="a JSON file that keeps the server's best flags for each file")
+    python = os.environ.get("OPENVINO_PYTHON")
+    add("--openvino", type=Path, default=python, help="its interpreter [OPENVINO_PYTHON]")
+    add("--tuned", type=Path, help="a JSON file that keeps the peers' best settings for each file")
     add("--repeat", type=int, default=3, help="report the median of this many runs")
     add("--loop-seconds", type=float, default=20, help="time the loop for this long; 0 skips it")
     add("--workers", type=int, nargs="+", default=[], help="also through this many workers")
     add("--options", type=shlex.split, default=[], help="for batchmill, as --options='--a 1'")
     add("--chart", type=Path, help="draw an SVG chart here")
     arguments = parser.parse_args()
-    if arguments.server and not arguments.server.is_file():
-        parser.error(f"{arguments.server} is not a file; docs/performance.md says how to build it")
+    for program in (arguments.server, arguments.openvino):
+        if program and not program.is_file():
+            parser.error(f"{program} is not a file; docs/performance.md says how to get it")
     return arguments
 
 
@@ -54,17 +57,18 @@ def hardware() -> str:
     return " + ".join(gpu.name for gpu in bindings.detect_gpus()) or f"{usable_cores()} CPU cores"
 
 
-def best_server(server: Server, requests: list[Request], file: Path, kept: Path | None) -> Server:
-    setting = file.read_bytes() + f"{server!r} {hardware()}".encode()
-    name = f"{file.stem}-{hashlib.sha256(setting).hexdigest()[:8]}"
+def best_of(peer: Server | OpenVino, work: list, file: Path, kept: Path | None):
+    """The peer with its best settings for this file. `work` is what its `tuned` takes."""
+    digest = hashlib.sha256(file.read_bytes() + f"{peer.model.name} {hardware()}".encode())
+    name = f"{type(peer).__name__} {peer.kv_type} {file.stem} {digest.hexdigest()[:8]}"
     known = json.loads(kept.read_text()) if kept and kept.exists() else {}
     if name not in known:
-        print(f"finding llama-server's best flags for {file.stem}", file=sys.stderr)
-        best = server.tuned(requests)
-        known[name] = [best.slots, *best.flags]
+        print(f"finding the best settings for {name}", file=sys.stderr)
+        best = vars(peer.tuned(*work))
+        known[name] = {key: value for key, value in best.items() if value != vars(peer)[key]}
         if kept:
             kept.write_text(json.dumps(known))
-    return replace(server, slots=known[name][0], flags=tuple(known[name][1:]))
+    return replace(peer, **known[name])
 
 
 def measure(model: Path, file: Path, arguments: argparse.Namespace) -> dict[str, Run]:
@@ -84,13 +88,18 @@ def measure(model: Path, file: Path, arguments: argparse.Namespace) -> dict[str,
         return not unknown
 
     title += "".join(f"; {OURS} {shlex.join(arguments.options)}" for _ in arguments.options[:1])
-    if arguments.server and can_run(PEER, engines.SERVER_FIELDS):
+    if arguments.server and can_run(SERVER, engines.SERVER_FIELDS):
         kv_type = re.search(r"--kv-type[ =](\w+)|$", " ".join(arguments.options))[1] or "f16"
         budgets = (budget_of(request) or _UNBOUNDED_REPLY for request in requests)
         context = max(len(p) + budget for p, budget in zip(prompts, budgets, strict=True))
         server = Server(arguments.server, model, -(-(context + 8) // 256) * 256, kv_type)
-        server = best_server(server, requests, file, arguments.tuned)
-        runners[PEER], title = partial(server.run, requests), f"{title}; {PEER} {server}"
+        server = best_of(server, [requests], file, arguments.tuned)
+        runners[SERVER], title = partial(server.run, requests), f"{title}; {SERVER} {server}"
+    if arguments.openvino and can_run(OPENVINO, openvino_peer.FIELDS):
+        peer = OpenVino(arguments.openvino, arguments.openvino_model)
+        peer = best_of(peer, [requests, prompts], file, arguments.tuned)
+        runners[OPENVINO] = partial(peer.run, requests, prompts)
+        title += f"; {OPENVINO} {peer}"
     if arguments.loop_seconds and can_run(LOOP, engines.LOOP_FIELDS):
         runners[LOOP] = partial(engines.run_loop, model, file, arguments.loop_seconds)
     for count in arguments.workers:
@@ -102,7 +111,7 @@ def measure(model: Path, file: Path, arguments: argparse.Namespace) -> dict[str,
             runs[name].append(runner() or sys.exit(f"{name} failed on {file}"))
     print(f"\n{title}\n{_HEADER}")
     medians = {name: report(name, its_runs) for name, its_runs in runs.items()}
-    if PEER in medians and (bench := arguments.server.with_name("llama-batched-bench")).exists():
+    if SERVER in medians and (bench := arguments.server.with_name("llama-batched-bench")).exists():
         seconds = limits.batched_bench(bench, model, medians[OURS], tree)
         print(f"{'batched-bench':<14}{seconds:>8.1f}")
     return medians
@@ -120,7 +129,7 @@ def report(name: str, runs: list[Run]) -> Run:
     return run
 
 
-def lead(ours: Run, peer: Run) -> float | None:
+def lead(ours: Run, name: str, peer: Run) -> float | None:
     """The lesser of the leads in time and in tokens a second, so reply lengths gain us nothing."""
     if (ours.jobs, ours.prompt_tokens) != (peer.jobs, peer.prompt_tokens):
         print("no lead is given, since the two read different prompts")
@@ -130,7 +139,7 @@ def lead(ours: Run, peer: Run) -> float | None:
     if abs(more := ours.completion_tokens / peer.completion_tokens - 1) > 0.05:
         print(f"the replies differ in length: {OURS} wrote {more:+.0%}")
     leads = peer.seconds / ours.seconds, ours.rate / peer.rate
-    print(f"lead over {PEER}: {leads[0]:.2f}x in time, {leads[1]:.2f}x in tokens/s", flush=True)
+    print(f"lead over {name}: {leads[0]:.2f}x in time, {leads[1]:.2f}x in tokens/s", flush=True)
     return min(leads)
 
 
@@ -138,17 +147,23 @@ def main() -> None:
     arguments = parse_arguments()
     model = resolve_model(arguments.model).path
     if not arguments.server:
-        print(f"LLAMA_SERVER is not set, so {PEER} is left out", file=sys.stderr)
+        print(f"LLAMA_SERVER is not set, so {SERVER} is left out", file=sys.stderr)
+    if not arguments.openvino:
+        print(f"OPENVINO_PYTHON is not set, so {OPENVINO} is left out", file=sys.stderr)
     rates, leads = {}, []
     with tempfile.TemporaryDirectory() as folder:
+        if arguments.openvino:
+            arguments.openvino_model = openvino_peer.readable_copy(model, Path(folder))
         for name in arguments.files or [shape.__name__ for shape in workloads.COMPARED]:
             file = workloads.write(name, Path(folder)) if name in workloads.SHAPES else Path(name)
             medians = measure(model, file, arguments)
             rates[file.stem] = {engine: run.rate for engine, run in medians.items()}
-            if PEER in medians and (its_lead := lead(medians[OURS], medians[PEER])):
-                leads.append(its_lead)
+            peers = [peer for peer in (SERVER, OPENVINO) if peer in medians]
+            found = [lead(medians[OURS], peer, medians[peer]) for peer in peers]
+            if found and all(found):
+                leads.append(min(found))
     if len(leads) > 1:
-        print(f"\ngeometric mean of the lesser leads: {statistics.geometric_mean(leads):.2f}x")
+        print(f"\ngeometric mean of the least leads: {statistics.geometric_mean(leads):.2f}x")
     if arguments.chart:
         title = f"Tokens generated a second, on {hardware()}"
         arguments.chart.write_text(chart.draw(title, rates))

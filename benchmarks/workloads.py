@@ -89,13 +89,30 @@ def editing(pick: random.Random) -> list[dict]:
     return [chat(task + text.replace("boxes", "boxs", 1), max_tokens=384) for text in texts]
 
 
+def depth500(pick: random.Random) -> list[dict]:
+    """Eight unrelated prompts of 500 tokens, for any model."""
+    return [_random_prompt(pick, 500) | {"seed": seed} for seed in range(8)]
+
+
+def depth4000(pick: random.Random) -> list[dict]:
+    """One prompt of 4,000 tokens under eight seeds, for any model."""
+    request = _random_prompt(pick, 4000)
+    return [request | {"seed": seed} for seed in range(8)]
+
+
+def _random_prompt(pick: random.Random, length: int) -> dict:
+    tokens = pick.choices(range(300, 30_000), k=length)
+    return {"prompt": tokens, "max_tokens": 64, "ignore_eos": True, **SAMPLED}
+
+
 COMPARED = (distinct, fewshot, fanout, long, labels)
-SHAPES = {shape.__name__: shape for shape in (*COMPARED, editing)}
+SHAPES = {shape.__name__: shape for shape in (*COMPARED, editing, depth500, depth4000)}
 
 
 def write(shape: str, folder: Path) -> Path:
     path = folder / f"{shape}.jsonl"
     with path.open("w") as file:
         for body in SHAPES[shape](random.Random(0)):
-            print(json.dumps({"url": "/v1/chat/completions", "body": body}), file=file)
+            url = "/v1/chat/completions" if "messages" in body else "/v1/completions"
+            print(json.dumps({"url": url, "body": body}), file=file)
     return path

@@ -77,7 +77,16 @@ class Vocab:
 
 
 def write_random_model(
-    path, *, vocab=None, template=CHATML, context=4096, seed=0, layers=2, width=64, nan_token=None
+    path,
+    *,
+    vocab=None,
+    template=CHATML,
+    context=4096,
+    seed=0,
+    layers=2,
+    width=64,
+    nan_token=None,
+    dtype=np.float32,
 ):
     """Every token of the prompt, and its position, bears on the reply."""
     vocab, random = vocab or Vocab(), np.random.default_rng(seed)
@@ -94,7 +103,7 @@ def write_random_model(
             tensors[f"blk.{layer}.{name}"] = matrix(width, 1.3)
         for name in ("ffn_gate", "ffn_up", "ffn_down"):
             tensors[f"blk.{layer}.{name}"] = matrix(width)
-    return _write(path, vocab, template, context, width, layers, tensors)
+    return _write(path, vocab, template, context, width, layers, tensors, dtype)
 
 
 def write_scripted_model(path, script, *, vocab=None, template=CHATML, context=4096):
@@ -119,14 +128,14 @@ def write_scripted_model(path, script, *, vocab=None, template=CHATML, context=4
     return _write(path, vocab, template, context, width, 1, tensors)
 
 
-def _write(path, vocab, template, context, width, layers, tensors):
+def _write(path, vocab, template, context, width, layers, tensors, dtype=np.float32):
     writer = start_model(path, "llama", vocab, template, context, width, layers)
     writer.add_feed_forward_length(width)
     writer.add_head_count(width // 32)
     writer.add_head_count_kv(width // 32)
     norms = [f"blk.{n}.{name}_norm" for n in range(layers) for name in ("attn", "ffn")]
     tensors |= {name: np.ones(width) for name in [*norms, "output_norm"]}
-    finish_model(writer, {f"{name}.weight": values for name, values in tensors.items()})
+    finish_model(writer, {f"{name}.weight": values for name, values in tensors.items()}, dtype)
     return path
 
 
@@ -143,9 +152,9 @@ def start_model(path, architecture, vocab, template, context, width, layers):
     return writer
 
 
-def finish_model(writer, tensors):
+def finish_model(writer, tensors, dtype=np.float32):
     for name, values in tensors.items():
-        writer.add_tensor(name, values.astype(np.float32))
+        writer.add_tensor(name, values.astype(dtype if values.ndim > 1 else np.float32))
     writer.write_header_to_file()
     writer.write_kv_data_to_file()
     writer.write_tensors_to_file()

@@ -3,8 +3,6 @@
 // A's numbers are broadcast one at a time, so A can have any layout. B's and C's rows are vectors.
 #pragma once
 
-#include <type_traits>
-
 #include "simd.h"
 
 namespace batchmill {
@@ -13,10 +11,6 @@ namespace batchmill {
 constexpr long kTileSums = kLanes == 16 ? 24 : 12;
 constexpr long kTileVectors = kLanes == 16 ? 4 : 3;
 constexpr long kTileRows = 12;
-
-// A stride that is known when compiling takes no register.
-template <long kValue>
-using Fixed = std::integral_constant<long, kValue>;
 
 struct MultiplyAdd {
     static BATCHMILL_INLINE Vec apply(Vec sum, Vec a, Vec b) { return sum + a * b; }

@@ -14,6 +14,8 @@ namespace {
 
 // A task's rows of weights, kDepth columns at a time, stay in the first-level cache as floats.
 constexpr long kRows = 2 * kTileRows * (kLanes == 16 ? 2 : 1), kDepth = kLanes == 16 ? 96 : 192;
+constexpr long kPanelStride = kDepth + kLanes;  // spreads a column over the cache's banks
+constexpr long kFewTokens = 12;
 constexpr long kGroup = kTileVectors * kLanes;
 
 struct Floats {
@@ -83,7 +85,7 @@ void multiply(const Thread& thread, ggml_tensor* op) {
 
     thread_local Buffer sums_buffer;
     float* const sums = sums_buffer.reserve(kRows * padded);
-    alignas(kCacheLine) float panel[kRows][kDepth];
+    alignas(kCacheLine) float panel[kRows][kPanelStride];
     const auto* const data = static_cast<const char*>(weights->data);
     // A thread knows its next task one ahead, and fetches those weights while it computes.
     for (long row = thread.index * kRows, next; row < rows; row = next) {
@@ -97,7 +99,7 @@ void multiply(const Thread& thread, ggml_tensor* op) {
                                    panel[r], count);
             for (long group = 0; group < groups; group++) {
                 const long width = width_of(group);
-                Gemm<Fixed<kDepth>, Fixed<1>, Prefetch, typename Form::Operation> gemm{
+                Gemm<Fixed<kPanelStride>, Fixed<1>, Prefetch, typename Form::Operation> gemm{
                     panel[0], {}, {}, block_of(k, group), width, sums + group * kGroup * kRows,
                     width, count, k > 0, {ahead, group ? 0 : bytes}};
                 gemm.run(height, width / kLanes);
@@ -110,13 +112,68 @@ void multiply(const Thread& thread, ggml_tensor* op) {
     }
 }
 
+// With few tokens, most lanes would be empty, and converting the weights would take as long as
+// multiplying them. So here the lanes run along a row, and weights go straight into registers.
+template <class Format, long kTokens>
+void multiply_rows(const ggml_tensor* op, long first_row, long end_row, long token, Prefetch& ahead) {
+    constexpr long kHeight = kTileSums / 4, kSums = round_up(kHeight * kTokens, kLanes);
+    const ggml_tensor *weights = op->src[0], *input = op->src[1];
+    const long depth = weights->ne[0], rows = weights->ne[1];
+    const float* const x = static_cast<const float*>(input->data) + token * depth;
+    Prefetch next = ahead;
+    for (long row = first_row; row < end_row; row += kHeight) {
+        const char* from[kHeight];
+        for (long r = 0; r < kHeight; r++)
+            from[r] = static_cast<const char*>(weights->data) + std::min(row + r, rows - 1) * 2 * depth;
+        Vec sums[kSums] = {};
+        for (long k = 0; k < depth; k += kLanes) {
+            Vec numbers[kHeight];
+            BATCHMILL_UNROLL
+            for (long r = 0; r < kHeight; r++) numbers[r] = Format::vector(from[r] + 2 * k, 0);
+            BATCHMILL_UNROLL
+            for (long t = 0; t < kTokens; t++) {
+                const Vec part = in_register(load(x + t * depth + k));
+                BATCHMILL_UNROLL
+                for (long r = 0; r < kHeight; r++) sums[t * kHeight + r] += numbers[r] * part;
+            }
+            next.advance(kHeight * kLanes / 8);
+        }
+        float totals[kSums];
+        BATCHMILL_UNROLL
+        for (long i = 0; i < kSums; i += kLanes) store(totals + i, sum_each(sums + i));
+        for (long t = 0; t < kTokens; t++)
+            for (long r = 0; r < std::min(kHeight, end_row - row); r++)
+                static_cast<float*>(op->data)[(token + t) * rows + row + r] = totals[t * kHeight + r];
+    }
+    ahead = next;
+}
+
+template <class Format>
+void multiply_few(const Thread& thread, ggml_tensor* op) {
+    const ggml_tensor* weights = op->src[0];
+    const long rows = weights->ne[1], tokens = ggml_nrows(op->src[1]), passes = ceil_div(tokens, 4);
+    if (thread.index == 0) thread.start_tasks();
+    thread.wait_for_all();
+    for (long row = thread.index * kRows, next; row < rows; row = next) {
+        next = (thread.count + thread.take_task()) * kRows;
+        Prefetch ahead{reinterpret_cast<uintptr_t>(weights->data) + next * weights->nb[1], ceil_div(16, passes)};
+        const long end = std::min(rows, row + kRows);
+        for (long token = 0; token < tokens; token += 4) switch (tokens - token) {
+            case 1: multiply_rows<Format, 1>(op, row, end, token, ahead); break;
+            case 2: multiply_rows<Format, 2>(op, row, end, token, ahead); break;
+            case 3: multiply_rows<Format, 3>(op, row, end, token, ahead); break;
+            default: multiply_rows<Format, 4>(op, row, end, token, ahead);
+        }
+    }
+}
+
 }  // namespace
 
 bool covers_matmul(const ggml_tensor* op) {
     const ggml_tensor *weights = op->src[0], *input = op->src[1];
     // With narrower vectors or fewer tokens, ggml's own code is as fast. So it is for quantized
     // weights, which it multiplies as integers.
-    return op->op == GGML_OP_MUL_MAT && kLanes >= 8 && ggml_nrows(input) >= kLanes / 2 &&
+    return op->op == GGML_OP_MUL_MAT && kLanes >= 8 && 
            (weights->type == GGML_TYPE_F16 || weights->type == GGML_TYPE_BF16) &&
            weights->op == GGML_OP_NONE && ggml_is_matrix(weights) && ggml_is_contiguous(weights) &&
            input->type == GGML_TYPE_F32 && ggml_is_contiguous(input) && ggml_is_contiguous(op);
@@ -128,6 +185,8 @@ size_t matmul_shared_bytes(const ggml_tensor* op) {
 }
 
 void compute_matmul(const Thread& thread, ggml_tensor* op) {
+    if (ggml_nrows(op->src[1]) <= kFewTokens && op->src[0]->ne[0] % kLanes == 0)
+        return op->src[0]->type == GGML_TYPE_F16 ? multiply_few<F16>(thread, op) : multiply_few<BF16>(thread, op);
 #if BATCHMILL_AVX512 && defined(__AVX512BF16__)
     if (op->src[0]->type == GGML_TYPE_BF16 && op->src[0]->ne[0] % (2 * kLanes) == 0)
         return multiply<Pairs>(thread, op);

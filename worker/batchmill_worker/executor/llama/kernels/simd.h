@@ -35,6 +35,10 @@ typedef float Vec __attribute__((vector_size(4 * kLanes)));
 typedef int32_t Ints __attribute__((vector_size(4 * kLanes)));
 typedef uint32_t Bits __attribute__((vector_size(4 * kLanes)));
 
+// A number that is known when compiling, and so takes no register.
+template <long kValue>
+using Fixed = std::integral_constant<long, kValue>;
+
 constexpr long ceil_div(long a, long b) { return (a + b - 1) / b; }
 constexpr long round_up(long a, long b) { return ceil_div(a, b) * b; }
 
@@ -48,6 +52,14 @@ BATCHMILL_INLINE T load(const void* from) {
 BATCHMILL_INLINE void store(float* to, Vec value) {
     typedef float Unaligned __attribute__((vector_size(4 * kLanes), aligned(4)));
     *reinterpret_cast<Unaligned*>(to) = value;
+}
+
+// Keeps the compiler from loading a vector again for each use.
+BATCHMILL_INLINE Vec in_register(Vec value) {
+#if BATCHMILL_AVX512 || BATCHMILL_AVX2
+    asm("" : "+v"(value));
+#endif
+    return value;
 }
 
 BATCHMILL_INLINE Vec splat(float value) { return value - Vec{}; }

@@ -7,53 +7,10 @@
 #include <algorithm>
 #include <cmath>
 
-#include "formats.h"
 #include "gemm.h"
+#include "kv_cache.h"
 
 namespace batchmill {
-
-struct Cells {
-    const int32_t* at;
-    long count;
-
-    Cells from(long start, long most) const {
-        start = std::min(start, count);
-        return {at + start, std::min(most, count - start)};
-    }
-};
-
-// The keys or the values of one layer.
-struct Cache {
-    const char* data;
-    ggml_type type;
-    long size, padded;  // the numbers of one head
-    long cell_stride, head_stride, head_bytes;
-
-    explicit Cache(const ggml_tensor* tensor)
-        : data(static_cast<const char*>(tensor->data)), type(tensor->type), size(tensor->ne[0]),
-          padded(round_up(size, kLanes)), cell_stride(tensor->nb[1]), head_stride(tensor->nb[2]),
-          head_bytes(ggml_row_size(type, size)) {}
-
-    const char* row(long cell, long head) const {
-        return data + cell * cell_stride + head * head_stride;
-    }
-
-    BATCHMILL_INLINE void prefetch(Cells cells, long i, long head) const {
-        if (i >= cells.count) return;
-        const char* start = row(cells.at[i], head);
-        for (long byte = 0; byte < head_bytes; byte += kCacheLine)
-            __builtin_prefetch(start + byte, 0, 2);
-        if (head_bytes % kCacheLine) __builtin_prefetch(start + head_bytes - 1, 0, 2);
-    }
-
-    // Read these cells as floats, and meanwhile ask for the `later` cells of `other`.
-    void read(Cells cells, long head, float* to, const Cache& other, Cells later) const {
-        for (long i = 0; i < cells.count; i++) {
-            other.prefetch(later, i, head);
-            read_floats(type, row(cells.at[i], head), to + i * padded, size);
-        }
-    }
-};
 
 // Queries are numbered by KV head, then token, then head within the group.
 class Softmax {
@@ -76,21 +33,21 @@ class Softmax {
 
     // Cells that all the tokens attend to. Call it first, if at all. Each lane holds one query.
     void attend_together(Cells cells, Buffer& scratch) {
-        constexpr long kBlock = 4 * kTileRows;
+        constexpr long kCells = 4 * kTileRows;
         const Cache &keys = *keys_, &values = *values_;
         const long count = tokens_ * group_, width = round_up(count, kLanes);
         const long vectors = width / kLanes, state = (keys.size + values.size + 2) * width;
         float* const across = scratch.reserve(
-            state + kBlock * (width + std::max(keys.padded, values.padded)));
+            state + kCells * (width + std::max(keys.padded, values.padded)));
         float *sums = across + keys.size * width, *tops = sums + values.size * width;
-        float *totals = tops + width, *scores = totals + width, *rows = scores + kBlock * width;
+        float *totals = tops + width, *scores = totals + width, *rows = scores + kCells * width;
         for (long head = 0; head < kv_heads_ && cells.count; head++) {
             const long first = head * count;
             std::fill_n(across, state, 0);
             std::fill_n(tops, width, -INFINITY);
             transpose(queries + first * keys.padded, keys.padded, count, keys.size, across, width);
-            for (long start = 0; start < cells.count; start += kBlock) {
-                const Cells block = cells.from(start, kBlock);
+            for (long start = 0; start < cells.count; start += kCells) {
+                const Cells block = cells.from(start, kCells);
                 keys.read(block, head, rows, values, block);
                 Gemm<long, Fixed<1>>{rows, keys.padded, {}, across, width, scores, width, keys.size,
                                      false}.run(block.count, vectors);
@@ -110,7 +67,7 @@ class Softmax {
                     for (long d = 0; d < values.size; d++)
                         store(sums + d * width + lane, load(sums + d * width + lane) * shrink);
                 }
-                values.read(block, head, rows, keys, cells.from(start + kBlock, kBlock));
+                values.read(block, head, rows, keys, cells.from(start + kCells, kCells));
                 Gemm<Fixed<1>, long>{rows, {}, values.padded, scores, width, sums, width,
                                      block.count, true}.run(values.size, vectors);
             }
@@ -132,25 +89,30 @@ class Softmax {
             const Cells block = cells.from(start, kAloneBlock);
             const Cells next = cells.from(start + kAloneBlock, kAloneBlock);
             for (long i = 0; i < block.count; i += kLanes)
-                for (long head = 0; head < kv_heads_; head++) {
+                for (long kv = 0, head = 0; kv < kv_heads_; kv++, head += group_) {
                     const Cells run = block.from(i, kLanes);
-                    keys.read(run, head, rows, values, run);
-                    const float* query = queries + (head * tokens_ + token) * group_ * keys.padded;
-                    for (long g = 0; g < group_; g++)
-                        store(scores + (head * group_ + g) * kAloneBlock + i,
-                              dot_each(query + g * keys.padded, rows, keys.padded));
+                    const float* query = queries + (kv * tokens_ + token) * group_ * keys.padded;
+                    keys.visit(run, kv, rows, values, run, [&](auto format, auto row) {
+                        in_parts(0, group_, [&](long g, auto count) {
+                            score_rows<decltype(format), count>(
+                                query + g * keys.padded, keys.padded, row, run.count, g == 0,
+                                scores + (head + g) * kAloneBlock + i, kAloneBlock);
+                        });
+                    });
                 }
             for (long head = 0; head < heads; head++)
                 weigh(index(token, head), scores + head * kAloneBlock, block.count);
             for (long i = 0; i < block.count; i += kAloneRun)
-                for (long head = 0; head < kv_heads_; head++) {
-                    const Cells run = block.from(i, kAloneRun);
-                    values.read(run, head, rows, keys, next.from(i, kAloneRun));
-                    Gemm<long, Fixed<1>>{scores + head * group_ * kAloneBlock + i, kAloneBlock, {},
-                                         rows, values.padded,
-                                         output + (head * tokens_ + token) * group_ * values.padded,
-                                         values.padded, run.count, true}
-                        .run(group_, values.padded / kLanes);
+                for (long kv = 0, head = 0; kv < kv_heads_; kv++, head += group_) {
+                    const Cells run = block.from(i, kAloneRun), later = next.from(i, kAloneRun);
+                    float* sums = output + (kv * tokens_ + token) * group_ * values.padded;
+                    values.visit(run, kv, rows, keys, later, [&](auto format, auto row) {
+                        in_parts(0, group_, [&](long g, auto count) {
+                            add_rows<decltype(format), count>(
+                                scores + (head + g) * kAloneBlock + i, kAloneBlock, row, run.count,
+                                g == 0, sums + g * values.padded, values.padded);
+                        });
+                    });
                 }
         }
     }
@@ -170,7 +132,7 @@ class Softmax {
     }
 
   private:
-    static constexpr long kAloneBlock = 64, kAloneRun = 16;
+    static constexpr long kAloneBlock = 64, kAloneRun = 32;
 
     // Lane i is the product of the query with row i.
     static BATCHMILL_INLINE Vec dot_each(const float* query, const float* rows, long size) {
