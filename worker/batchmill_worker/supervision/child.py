@@ -22,6 +22,8 @@ from batchmill_worker.protocol import Ready, Refused, Report, Setup, Withdrawal
 _COMMAND = [sys.executable, "-P", "-m", "batchmill_worker.executor"]
 # Left to itself, ggml starts a debugger when it aborts, and NumPy a thread for each core.
 _ENVIRONMENT = {"GGML_NO_BACKTRACE": "1", "OPENBLAS_NUM_THREADS": "1"}
+# llama.cpp zeroes the KV cache at start, which takes a fraction of the time on huge pages.
+_ENVIRONMENT["GLIBC_TUNABLES"] = "glibc.malloc.hugetlb=1"
 
 
 class ExecutorDiedError(Exception):

@@ -30,10 +30,18 @@ class StepPolicy:
         self._backend = backend
         self._cache = cache
         self._prefilled_in_a_row = 0
+        self._places: dict[Sequence, int] = {}
 
     def shape(self, running: list[Sequence]) -> TokenCounts:
-        # llama.cpp batches recurrent states only where their slots ascend.
-        return sorted(self._choose(running), key=lambda entry: entry[0].slot)
+        counts = self._choose(running)
+        if self._backend.has_state:
+            # llama.cpp batches recurrent states only where their slots ascend.
+            return sorted(counts, key=lambda entry: entry[0].slot)
+        # The CPU kernels read a shared prefix once for the sequences that stand next to each other.
+        if self._places.keys() != set(running):
+            ordered = sorted(running, key=lambda sequence: sequence.job.prompt)
+            self._places = {s: place for place, s in enumerate(ordered)}
+        return sorted(counts, key=lambda entry: self._places[entry[0]])
 
     def _choose(self, running: list[Sequence]) -> TokenCounts:
         prefilling = [sequence for sequence in running if sequence.ready > 1]

@@ -1,7 +1,7 @@
 // The product of 16-bit weights with a step's tokens.
 //
-// The tokens are packed, one to a lane, and the weights are read where they lie. A packed copy of
-// the weights would take as much memory again, and time at every start.
+// The weights are read where they lie, and it is the tokens that are packed, one to a lane. A packed
+// copy of the weights would take as much memory again, and time at every start.
 
 #include <algorithm>
 
@@ -12,11 +12,26 @@
 namespace batchmill {
 namespace {
 
-// A task's rows of weights, kDepth columns at a time, stay in the first-level cache as floats.
-constexpr long kRows = 2 * kTileRows * (kLanes == 16 ? 2 : 1), kDepth = kLanes == 16 ? 96 : 192;
+// A task converts up to kRows rows of weights to floats, kDepth columns at a time.
+constexpr long kRows = 4 * kTileRows, kDepth = kLanes == 16 ? 96 : 192;
 constexpr long kPanelStride = kDepth + kLanes;  // spreads a column over the cache's banks
 constexpr long kFewTokens = 12;
 constexpr long kGroup = kTileVectors * kLanes;
+
+// Calls work(first row, end row, the address of the next task's weights). A thread takes its tasks
+// one ahead, so that it can fetch the next weights while it computes.
+template <class Work>
+void for_each_task(const Thread& thread, const ggml_tensor* weights, long most_rows, Work work) {
+    const long rows = weights->ne[1];
+    const long step = std::min(most_rows, round_up(ceil_div(rows, 2 * thread.count), kTileRows));
+    if (thread.index == 0) thread.start_tasks();
+    thread.wait_for_all();
+    for (long row = thread.index * step, next; row < rows; row = next) {
+        next = (thread.count + thread.take_task()) * step;
+        work(row, std::min(rows, row + step),
+             reinterpret_cast<uintptr_t>(weights->data) + next * weights->nb[1]);
+    }
+}
 
 struct Floats {
     using Operation = MultiplyAdd;
@@ -80,18 +95,13 @@ void multiply(const Thread& thread, ggml_tensor* op) {
         Form::pack_tokens(from + group * kGroup * input->ne[0], input->ne[0], tokens_in(group),
                           count, block_of(k, group));
     }
-    if (thread.index == 0) thread.start_tasks();
-    thread.wait_for_all();
 
     thread_local Buffer sums_buffer;
     float* const sums = sums_buffer.reserve(kRows * padded);
     alignas(kCacheLine) float panel[kRows][kPanelStride];
     const auto* const data = static_cast<const char*>(weights->data);
-    // A thread knows its next task one ahead, and fetches those weights while it computes.
-    for (long row = thread.index * kRows, next; row < rows; row = next) {
-        next = (thread.count + thread.take_task()) * kRows;
-        const long height = std::min(kRows, rows - row);
-        uintptr_t ahead = reinterpret_cast<uintptr_t>(data) + next * weights->nb[1];
+    for_each_task(thread, weights, kRows, [&](long row, long end, uintptr_t ahead) {
+        const long height = end - row;
         for (long k = 0; k < depth; k += kDepth) {
             const long count = std::min(kDepth, depth - k);
             for (long r = 0; r < height; r++)
@@ -109,7 +119,7 @@ void multiply(const Thread& thread, ggml_tensor* op) {
         for (long group = 0; group < groups; group++)
             transpose(sums + group * kGroup * kRows, width_of(group), height, tokens_in(group),
                       static_cast<float*>(op->data) + group * kGroup * rows + row, rows);
-    }
+    });
 }
 
 // With few tokens, most lanes would be empty, and converting the weights would take as long as
@@ -136,7 +146,7 @@ void multiply_rows(const ggml_tensor* op, long first_row, long end_row, long tok
                 BATCHMILL_UNROLL
                 for (long r = 0; r < kHeight; r++) sums[t * kHeight + r] += numbers[r] * part;
             }
-            next.advance(kHeight * kLanes / 8);
+            next.advance(1);
         }
         float totals[kSums];
         BATCHMILL_UNROLL
@@ -150,29 +160,24 @@ void multiply_rows(const ggml_tensor* op, long first_row, long end_row, long tok
 
 template <class Format>
 void multiply_few(const Thread& thread, ggml_tensor* op) {
-    const ggml_tensor* weights = op->src[0];
-    const long rows = weights->ne[1], tokens = ggml_nrows(op->src[1]), passes = ceil_div(tokens, 4);
-    if (thread.index == 0) thread.start_tasks();
-    thread.wait_for_all();
-    for (long row = thread.index * kRows, next; row < rows; row = next) {
-        next = (thread.count + thread.take_task()) * kRows;
-        Prefetch ahead{reinterpret_cast<uintptr_t>(weights->data) + next * weights->nb[1], ceil_div(16, passes)};
-        const long end = std::min(rows, row + kRows);
+    const long tokens = ggml_nrows(op->src[1]), passes = ceil_div(tokens, 4);
+    for_each_task(thread, op->src[0], kRows / 2, [&](long row, long end, uintptr_t next) {
+        Prefetch ahead{next, ceil_div(2 * kLanes * kTileSums / 4, passes)};
         for (long token = 0; token < tokens; token += 4) switch (tokens - token) {
             case 1: multiply_rows<Format, 1>(op, row, end, token, ahead); break;
             case 2: multiply_rows<Format, 2>(op, row, end, token, ahead); break;
             case 3: multiply_rows<Format, 3>(op, row, end, token, ahead); break;
             default: multiply_rows<Format, 4>(op, row, end, token, ahead);
         }
-    }
+    });
 }
 
 }  // namespace
 
 bool covers_matmul(const ggml_tensor* op) {
     const ggml_tensor *weights = op->src[0], *input = op->src[1];
-    // With narrower vectors or fewer tokens, ggml's own code is as fast. So it is for quantized
-    // weights, which it multiplies as integers.
+    // ggml has instructions of its own for other processors, and multiplies quantized weights as
+    // integers. Both are left to it.
     return op->op == GGML_OP_MUL_MAT && kLanes >= 8 && 
            (weights->type == GGML_TYPE_F16 || weights->type == GGML_TYPE_BF16) &&
            weights->op == GGML_OP_NONE && ggml_is_matrix(weights) && ggml_is_contiguous(weights) &&
