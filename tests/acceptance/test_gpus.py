@@ -47,6 +47,33 @@ def test_a_gpu_that_cannot_be_used_is_never_a_silent_cpu_run(shell, file, tiny_m
     assert "a GPU that llama.cpp cannot use" in shell.run(*command, PROBE_GPUS=2).stderr
 
 
+def test_a_gpu_gets_its_own_defaults_unless_some_layers_stay_on_the_cpu(shell, file, tiny_model):
+    command = ["run", file, "--model", tiny_model, "--gpu", 0, "--kv-cache", 4096]
+    whole = shell.run(*command, **TWO_GPUS).stderr
+    part = shell.run(*command, "--name", "part", "--gpu-layers", 1, **TWO_GPUS).stderr
+    assert ("128 jobs at a time" in whole, "kernels" in whole) == (True, False)
+    assert ("64 jobs at a time" in part, "kernels" in part) == (True, True)
+
+
+def test_what_will_be_slow_on_this_device_is_said_at_start(shell, file, tiny_model):
+    command = ["run", file, "--model", tiny_model, "--gpu", 0, "--kv-cache", 4096]
+    warnings = ["slows decoding on CUDA", "reads the cells of all jobs", "has no experts"]
+    plain = shell.run(*command, **TWO_GPUS).stderr
+    slow = shell.run(
+        *command, "--kv-type", "q8_0", "--cpu-moe", **TWO_GPUS, LLAMA_KV_ROWS_DISABLE=1
+    )
+    assert [(w in plain, w in slow.stderr) for w in warnings] == [(False, True)] * 3
+
+
+def test_the_cause_of_a_cuda_error_reaches_the_log_and_the_jobs_error(shell, tiny_model):
+    file = write_jsonl(shell.folder / "in.jsonl", [{"prompt": [77], "max_tokens": 1}])
+    fault = {"PROBE_FAULT": "cuda", "PROBE_FAULT_TOKEN": 77}
+    done = shell.run("run", file, "--model", tiny_model, expect=1, **fault)
+    cause = "CUDA error: an illegal memory access was encountered; current device: 0"
+    assert cause in parse_jsonl(done.stdout)[0]["error"]["message"]
+    assert any(cause in line and "restarting it" in line for line in done.stderr.splitlines())
+
+
 def test_run_on_all_gpus_shares_the_batch(shell, file, tiny_model, sqlite_url):
     shell.run(
         "run", file, "--model", tiny_model, "--gpu", "all", **TWO_GPUS, PROBE_STEP_SECONDS=0.05

@@ -172,6 +172,41 @@ def write_qwen35(path):
     return model.finish()
 
 
+def write_deepseek2(path):
+    """Latent attention, whose cache has keys and no values, and a mixture of experts."""
+    model, experts = _ModelFile(path, "deepseek2", Vocab(), layers=2), 8
+    latent, rotated, writer = 48, 16, model.writer
+    model.declare_attention()
+    writer.add_q_lora_rank(0)
+    writer.add_kv_lora_rank(latent)
+    writer.add_key_length(latent + rotated)
+    writer.add_value_length(latent)
+    writer.add_key_length_mla(_HEAD)
+    writer.add_value_length_mla(_HEAD)
+    writer.add_rope_dimension_count(rotated)
+    writer.add_expert_count(experts)
+    # With all of them in use, rounding cannot change which are.
+    writer.add_expert_used_count(experts)
+    writer.add_expert_shared_count(1)
+    writer.add_expert_feed_forward_length(_WIDTH)
+    for layer in range(2):
+        model.norms(layer, "attn", "ffn")
+        model.weights(
+            layer,
+            attn_q=model.matrix(_WIDTH),
+            attn_kv_a_mqa=model.matrix(latent + rotated),
+            attn_kv_a_norm=np.ones(latent),
+            attn_k_b=model.matrix(_HEADS * latent, _HEAD - rotated).reshape(_HEADS, latent, -1),
+            attn_v_b=model.matrix(_WIDTH, latent).reshape(_HEADS, _HEAD, latent),
+            attn_output=model.matrix(_WIDTH, scale=4),
+            ffn_gate_inp=model.matrix(experts),
+        )
+        for name in ("ffn_gate", "ffn_up", "ffn_down"):
+            routed = model.matrix(experts * _WIDTH).reshape(experts, _WIDTH, _WIDTH)
+            model.weights(layer, **{f"{name}_exps": routed, f"{name}_shexp": model.matrix(_WIDTH)})
+    return model.finish()
+
+
 WRITERS = {
     "llama-bpe": write_random_model,
     "llama-spm": partial(write_random_model, vocab=SENTENCEPIECE),

@@ -7,7 +7,8 @@ import numpy as np
 from batchmill.attempt import Assignment
 from batchmill.request import parse_request
 from batchmill_worker.executor.backend import Chunk
-from batchmill_worker.executor.llama import bindings
+from batchmill_worker.executor.llama import bindings, memory
+from batchmill_worker.executor.llama.weights import Placement, Weights
 from batchmill_worker.executor.process import set_up
 from batchmill_worker.protocol import Options, Setup, Sizes
 
@@ -60,6 +61,12 @@ def token_ids(reply):
 
 def summary(reply):
     return reply.text, reply.finish_reason, reply.stop_cause, len(token_ids(reply))
+
+
+def dry_run(model_path, *, parallel=1, kv_cache=256, **sizes):
+    """The main memory that llama.cpp says it would take."""
+    with closing(Weights(model_path, Placement(), dry=True)) as dry:
+        return memory.measure(dry, Sizes(parallel, 2, kv_cache, 1, **sizes))[-1]
 
 
 def logits_alone(model_path, tokens):

@@ -7,7 +7,7 @@ has any.
 
 from dataclasses import asdict, dataclass, field, replace
 from pathlib import Path
-from typing import Literal
+from typing import Literal, NamedTuple
 
 from batchmill.attempt import AttemptKey, Checkpoint, Outcome
 
@@ -30,6 +30,9 @@ class Options:
     kernels: bool = True
     chat_template: str | None = None
     """Jinja source, in place of the model's."""
+    gpu_layers: int | None = None
+    cpu_moe: bool = False
+    full_windows: bool | None = None
 
 
 @dataclass(frozen=True, slots=True)
@@ -55,6 +58,17 @@ class Sizes:
     batch_size: int = DEFAULT_BATCH_SIZE
     """The most tokens in one step."""
     kv_type: KvType = "f16"
+    full_windows: bool = True
+    """Whether layers with a sliding window have a cell for every token, or one window per slot."""
+
+
+class MemoryUse(NamedTuple):
+    """Bytes on one device."""
+
+    weights: int
+    cache: int
+    """With any recurrent states."""
+    compute: int
 
 
 @dataclass(frozen=True, slots=True)

@@ -90,7 +90,7 @@ executor_options = _group(
         parallel={
             "type": click.IntRange(1, 256),
             "metavar": "N",
-            "help": "Jobs that run at a time. [default: 64]",
+            "help": "Jobs that run at a time. [default: 64, on a GPU 128]",
         },
         context={
             "type": _TOKENS,
@@ -110,12 +110,18 @@ executor_options = _group(
         batch_size={
             "type": click.IntRange(1, 2**14),
             "metavar": "TOKENS",
-            "help": "The most tokens in one step. [default: 512]",
+            "help": "The most tokens in one step. [default: 512, on a GPU 2048]",
         },
         kv_type={
             "type": click.Choice(["f16", "q8_0", "q4_0"]),
             "help": "Precision of the cache; lower holds more tokens. [default: f16]",
         },
+        gpu_layers={
+            "type": click.IntRange(0, 2**16),
+            "metavar": "N",
+            "help": "Put only N layers on the GPUs, and the rest on the CPU. [default: all]",
+        },
+        cpu_moe={"is_flag": True, "help": "Keep a mixture of experts' experts on the CPU."},
     )
     | {
         "prefix_reuse": click.option(

@@ -1,13 +1,22 @@
 """Whatever memory a model has, other jobs and interruptions do not change a job's reply."""
 
 import random
+from contextlib import closing
 
 import pytest
 
 from batchmill_worker.executor.llama import bindings
 from batchmill_worker.executor.scheduling import speculation
+from batchmill_worker.protocol import Sizes
 from tests.support.architectures import WINDOW, WRITERS
-from tests.support.executors import Executor, assert_greedy, assignment, run_interrupted, token_ids
+from tests.support.executors import (
+    Executor,
+    assert_greedy,
+    assignment,
+    dry_run,
+    run_interrupted,
+    token_ids,
+)
 from tests.support.tiny_models import END_OF_TEXT, EOS, TURN
 
 ENDS = [EOS, TURN, END_OF_TEXT]
@@ -77,9 +86,19 @@ def test_a_shared_stem_is_computed_once(model):
 
 
 def test_only_a_recurrent_state_takes_memory_for_each_sequence(model):
-    footprint = bindings.Model(model).footprint()
-    assert (footprint.slot_bytes > 6000) == (model.stem in ("mamba", "mamba2", "qwen35"))
-    assert (footprint.cell_bytes < 100) == model.stem.startswith("mamba")
+    base = dry_run(model).cache
+    assert (dry_run(model, parallel=2).cache > base + 6000) == (
+        "mamba" in model.stem or model.stem == "qwen35"
+    )
+    assert (dry_run(model, kv_cache=512).cache == base) == model.stem.startswith("mamba")
+
+
+def test_a_dry_run_foretells_the_memory_that_is_then_taken(model):
+    sizes = {"parallel": 5, "kv_cache": 3000}
+    with closing(bindings.Model(model)) as loaded:
+        real = bindings.Context(loaded, Sizes(context=2, threads=1, **sizes))
+        with closing(real):
+            assert dry_run(model, **sizes)[1:] == pytest.approx(real.memory_use()[0][1:], rel=0.05)
 
 
 def test_a_stem_serves_jobs_that_start_long_after_it_left_the_window(model):

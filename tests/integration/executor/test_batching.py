@@ -9,7 +9,7 @@ import pytest
 from batchmill_worker.executor.errors import SetupError
 from batchmill_worker.executor.llama import bindings
 from tests.support.architectures import write_mamba
-from tests.support.executors import Executor, assert_greedy, summary, token_ids
+from tests.support.executors import Executor, assert_greedy, dry_run, summary, token_ids
 from tests.support.tiny_models import END_OF_TEXT, EOS, TURN, Vocab, write_random_model
 
 ENDS = [EOS, TURN, END_OF_TEXT]
@@ -115,7 +115,7 @@ def test_a_quantized_cache_is_smaller_and_its_logprobs_stay_near(tmp_path):
     for kv_type in ("f16", "q8_0", "q4_0"):
         reply = Executor(model, kv_type=kv_type).reply(request)
         logprobs.append(np.array(json.loads(reply.logprobs)["token_logprobs"][1:]))
-        sizes.append(bindings.Model(model).footprint(kv_type).cell_bytes)
+        sizes.append(dry_run(model, kv_type=kv_type).cache // 256)
     assert sizes == [1024, 544, 288]
     near, far = (abs(other - logprobs[0]).mean() for other in logprobs[1:])
     assert 0 < near < 0.05 < far < 1

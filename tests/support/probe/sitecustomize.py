@@ -3,7 +3,8 @@
 PROBE_LOG           a file that gets a line for each call that sets something up
 PROBE_STEP_SECONDS  slows every step
 PROBE_FAULT         what happens when the executor is fed PROBE_FAULT_TOKEN: "segfault", "abort",
-                    "hang", "kill_worker" (both processes), or "stop_worker" (as systemd does)
+                    "cuda" (as ggml reports a CUDA error), "hang", "kill_worker" (both processes),
+                    or "stop_worker" (as systemd does)
 PROBE_SLOW_TEXT     a prompt that holds this takes PROBE_SLOW_SECONDS to tokenize
 PROBE_COUNTS        a folder where each executor keeps the number of tokens that it has sampled
 PROBE_GPUS          the number of GPUs that NVML shows
@@ -15,7 +16,6 @@ import signal
 import sys
 import time
 from pathlib import Path
-from types import SimpleNamespace
 
 SET_UP_CALLS = [
     "llama_backend_init",
@@ -45,6 +45,12 @@ def fault_on_token(_batch, _slot, token):
         fault = os.environ["PROBE_FAULT"]
         if fault == "hang":
             time.sleep(3600)
+        if fault == "cuda":
+            from batchmill_worker.executor.llama.library import native
+
+            native.ggml_log_internal(4, b"CUDA error: an illegal memory access was encountered\n")
+            native.ggml_log_internal(4, b"  current device: 0, in function synchronize\n")
+            native.ggml_abort(b"ggml-cuda.cu", 119, b"CUDA error")
         if number := {"kill_worker": signal.SIGKILL, "stop_worker": signal.SIGTERM}.get(fault):
             os.kill(os.getppid(), number)
         own = {"segfault": signal.SIGSEGV, "abort": signal.SIGABRT}
@@ -67,18 +73,20 @@ def count_samples():
 
 
 def pretend_cuda():
-    from batchmill_worker.executor.llama import bindings
+    from batchmill_worker.executor.llama import devices
 
     pins = os.environ["CUDA_VISIBLE_DEVICES"].split(",")
-    bindings.detect_gpus = lambda: [SimpleNamespace(name=p, free_bytes=lambda: 2**30) for p in pins]
+    devices.detect_gpus = lambda: [devices.Gpu(pin, -1, "CUDA") for pin in pins]
+    devices.Gpu.free_bytes = lambda _: 2**30
 
 
 def install():
     import llama_cpp
-    from llama_cpp._ggml import libggml
+
+    from batchmill_worker.executor.llama.library import native
 
     if "PROBE_LOG" in os.environ:
-        calls = [(llama_cpp, name) for name in SET_UP_CALLS] + [(libggml, "ggml_backend_dev_count")]
+        calls = [(llama_cpp, name) for name in SET_UP_CALLS] + [(native, "ggml_backend_dev_count")]
         for owner, name in calls:
             before(owner, name, lambda *_, name=name: log(name))
     if seconds := float(os.environ.get("PROBE_STEP_SECONDS", 0)):

@@ -12,6 +12,10 @@ class SetupError(Exception):
     """The model cannot be loaded, or not with these options."""
 
 
+class OutOfMemoryError(SetupError):
+    """Smaller sizes, or fewer layers on the GPUs, may do."""
+
+
 class JobError(Exception):
     """One job cannot run. The others go on."""
 

@@ -18,10 +18,8 @@ from batchmill_worker.executor.engine import Engine
 from batchmill_worker.executor.errors import CUDA_ADVICE, SetupError
 from batchmill_worker.executor.intake import Intake, Prepared
 from batchmill_worker.executor.intake_queue import IntakeQueue
-from batchmill_worker.executor.llama import bindings
+from batchmill_worker.executor.llama import bindings, devices, loading
 from batchmill_worker.executor.llama.kernels import build
-from batchmill_worker.executor.llama.machine import this_machine
-from batchmill_worker.executor.llama.sizing import choose_sizes
 from batchmill_worker.protocol import Ready, Refused, Report, Setup, Withdrawal
 
 _REPORT_SECONDS = 0.5
@@ -33,17 +31,17 @@ _Inbox = SimpleQueue[Prepared | Withdrawal | None]
 
 
 def set_up(setup: Setup) -> tuple[Ready, Intake, Engine]:
-    gpus = bindings.detect_gpus()
+    gpus = devices.detect_gpus()
     _check_gpus(len(setup.gpus), len(gpus))
     options = setup.options
+    uses_cpu = not gpus or options.gpu_layers is not None or options.cpu_moe
     # A thread does the waiting, so the kernels' check runs while the model loads.
     with ThreadPoolExecutor() as pool:
-        preparing = pool.submit(build.prepare) if options.kernels and not gpus else None
-        model = bindings.Model(setup.model_path)
+        preparing = pool.submit(build.prepare) if options.kernels and uses_cpu else None
+        model = loading.load_model(setup.model_path, options, gpus)
     kernels, warnings = _load_kernels(preparing)
-    machine = this_machine([gpu.free_bytes() for gpu in gpus])
-    sizes = choose_sizes(options, machine, model.trained_context, model.footprint(options.kv_type))
-    context = bindings.Context(model, sizes)
+    context, sizes = loading.make_context(model, options)
+    warnings += tuple(loading.device_warnings(model, context, sizes))
     engine = Engine(context, sizes, prefix_reuse=options.prefix_reuse, drafts=options.drafts)
     ready = Ready([gpu.name for gpu in gpus], sizes, model.trained_context, kernels, warnings)
     template = options.chat_template or model.chat_template

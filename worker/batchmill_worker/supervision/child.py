@@ -76,7 +76,7 @@ class Child:
             code = self._process.wait()
         self._listener.join()
         how = f"died ({signal.strsignal(-code)})" if code < 0 else f"exited with status {code}"
-        said = "".join(f": {line.decode(errors='replace')[:300]}" for line in self._last_words)
+        said = "".join(f": {line.decode(errors='replace')[:600]}" for line in self._last_words)
         raise ExecutorDiedError(f"the executor {how}{said}")
 
     def _keep_last_words(self) -> None:

@@ -1,102 +1,41 @@
-"""The llama.cpp binding. No other module uses ctypes or imports `llama_cpp`."""
+"""A model's vocabulary, and the context that computes its steps, on llama.cpp."""
 
 import ctypes
-import math
 import threading
 from array import array
-from collections import deque
-from contextlib import closing
 from dataclasses import dataclass
-from functools import cache, cached_property
+from functools import cached_property
 from pathlib import Path
-from typing import Any
 
-import llama_cpp
 import numpy as np
-from llama_cpp._ggml import libggml
 
 from batchmill_worker.executor.backend import Chunk, Logits
 from batchmill_worker.executor.errors import SetupError
-from batchmill_worker.executor.llama.sizing import MAX_SLOTS, Footprint, slots_for
-from batchmill_worker.protocol import KvType, Sizes
+from batchmill_worker.executor.llama import library
+from batchmill_worker.executor.llama.context_params import context_params, open_context
+from batchmill_worker.executor.llama.devices import detect_gpus
+from batchmill_worker.executor.llama.library import lib
+from batchmill_worker.executor.llama.memory import memory_use
+from batchmill_worker.executor.llama.sizing import MAX_SLOTS
+from batchmill_worker.executor.llama.weights import Placement, Weights
+from batchmill_worker.protocol import MemoryUse, Sizes
 
-# The binding's own annotations do not describe its opaque pointers.
-lib: Any = llama_cpp
-
-_CELL_PADDING = 256
-_LOG_ERROR = 4
-_GPU_DEVICE_TYPES = (1, 2)  # discrete, integrated
 _NO_ROOM = 1
-# Prompt logprobs take a row of logits for each token.
-_MIN_OUTPUTS = 128
 _STATE_HEADER_BYTES = 64
-# The ggml type, and the bytes of one number.
-_KV_TYPES = {
-    "f16": (lib.GGML_TYPE_F16, 2),
-    "q8_0": (lib.GGML_TYPE_Q8_0, 34 / 32),
-    "q4_0": (lib.GGML_TYPE_Q4_0, 18 / 32),
-}
 # The fixed cost of a step, in tokens. The GPU's figure is a cautious guess.
 _CPU_STEP_COST, _GPU_STEP_COST = 4, 16
-
-_errors: deque[str] = deque(maxlen=8)
-
-
-@lib.llama_log_callback  # type: ignore[untyped-decorator]
-def _keep_errors(level: int, text: bytes, _user_data: object) -> None:
-    if level == _LOG_ERROR:
-        _errors.append(" ".join(text.decode(errors="replace").split()))
-
-
-def _cause() -> str:
-    """The first error since `_errors` was cleared, without the name of the C function."""
-    return _errors[0].split(": ", 1)[-1] if _errors else "llama.cpp gave no reason"
-
-
-@cache
-def _start() -> None:
-    lib.llama_log_set(_keep_errors, None)
-    lib.llama_backend_init()
-
 
 _kernels: ctypes.CDLL | None = None
 
 
-def use_kernels(library: Path | None) -> None:
+def use_kernels(path: Path | None) -> None:
     """For the whole process. The first library that is given stays loaded."""
     global _kernels
-    _start()
-    if library and not _kernels:
-        _kernels = ctypes.CDLL(library)
+    library.start()
+    if path and not _kernels:
+        _kernels = ctypes.CDLL(path)
     if _kernels:
-        _kernels.batchmill_use_kernels(ctypes.c_bool(library is not None))
-
-
-@dataclass(frozen=True, slots=True)
-class Gpu:
-    name: str
-    handle: int
-
-    def free_bytes(self) -> int:
-        free, total = ctypes.c_size_t(), ctypes.c_size_t()
-        device = ctypes.c_void_p(self.handle)
-        libggml.ggml_backend_dev_memory(device, ctypes.byref(free), ctypes.byref(total))
-        return free.value
-
-
-@cache
-def detect_gpus() -> list[Gpu]:
-    """The GPUs that this build of llama.cpp will put layers on."""
-    _start()
-    libggml.ggml_backend_dev_get.restype = ctypes.c_void_p
-    libggml.ggml_backend_dev_description.restype = ctypes.c_char_p
-    found: dict[int, list[Gpu]] = {}
-    for index in range(libggml.ggml_backend_dev_count()):
-        handle = libggml.ggml_backend_dev_get(ctypes.c_size_t(index))
-        name = libggml.ggml_backend_dev_description(ctypes.c_void_p(handle)).decode()
-        kind = libggml.ggml_backend_dev_type(ctypes.c_void_p(handle))
-        found.setdefault(kind, []).append(Gpu(name, handle))
-    return next((found[kind] for kind in _GPU_DEVICE_TYPES if kind in found), [])
+        _kernels.batchmill_use_kernels(ctypes.c_bool(path is not None))
 
 
 @dataclass(frozen=True, slots=True)
@@ -192,95 +131,40 @@ def _token_or_none(token: int) -> int | None:
     return None if token == lib.LLAMA_TOKEN_NULL else token
 
 
-class Model:
-    """Loaded weights, with every layer on the GPUs if there are any."""
+class Model(Weights):
+    """Loaded weights with their vocabulary. Without a placement, all layers go to any GPUs."""
 
-    def __init__(self, path: Path, *, vocabulary_only: bool = False) -> None:
-        _start()
-        _errors.clear()
-        params = lib.llama_model_default_params()
-        params.n_gpu_layers = -1
-        params.vocab_only = vocabulary_only
-        self.handle = lib.llama_model_load_from_file(bytes(path), params)
-        if not self.handle:
-            raise SetupError(f"llama.cpp cannot load it: {_cause()}")
+    def __init__(
+        self, path: Path, placement: Placement | None = None, *, vocabulary_only: bool = False
+    ) -> None:
+        placement = placement or Placement(tuple(detect_gpus()))
+        super().__init__(path, placement, vocabulary_only=vocabulary_only)
         vocabulary = lib.llama_model_get_vocab(self.handle)
         if lib.llama_vocab_type(vocabulary) == lib.LLAMA_VOCAB_TYPE_NONE:
             self.close()
             raise SetupError("it has no vocabulary, so it is not a language model")
         self.vocabulary = Vocabulary(vocabulary)
-        self.on_gpu = bool(detect_gpus())
         template = lib.llama_model_chat_template(self.handle, None)
         self.chat_template: str | None = template.decode(errors="replace") if template else None
-        self.trained_context: int = lib.llama_model_n_ctx_train(self.handle)
-        self.has_state = bool(
-            lib.llama_model_is_recurrent(self.handle) or lib.llama_model_is_hybrid(self.handle)
-        )
-
-    def footprint(self, kv_type: KvType = "f16") -> Footprint:
-        if self.has_state:
-            return self._measured_footprint(kv_type)
-        heads = lib.llama_model_n_head(self.handle)
-        width = lib.llama_model_n_embd(self.handle)
-        attention = f"{self._metadata('general.architecture')}.attention"
-        kv_heads = lib.llama_model_n_head_kv(self.handle) or heads or 1
-        key, value = (
-            int(self._metadata(f"{attention}.{part}_length") or width // (heads or 1))
-            for part in ("key", "value")
-        )
-        layers = lib.llama_model_n_layer(self.handle)
-        return Footprint(math.ceil(layers * kv_heads * (key + value) * _KV_TYPES[kv_type][1]))
-
-    def _measured_footprint(self, kv_type: KvType) -> Footprint:
-        """Each architecture shapes its state in its own way, so measure it on two tokens."""
-        least = Sizes(parallel=1, context=2, kv_cache=2, threads=1, kv_type=kv_type)
-        with closing(Context(self, least)) as trial:
-            sizes = []
-            for position in range(2):
-                trial.decode([Chunk(0, position, [0], outputs=0)])
-                sizes.append(trial.state_bytes(0))
-        return Footprint(cell_bytes=max(sizes[1] - sizes[0], 1), slot_bytes=sizes[0])
-
-    def close(self) -> None:
-        lib.llama_model_free(self.handle)
-
-    def _metadata(self, key: str) -> str:
-        buffer = ctypes.create_string_buffer(256)
-        lib.llama_model_meta_val_str(self.handle, key.encode(), buffer, len(buffer))
-        return buffer.value.decode(errors="replace")
 
 
 class Context:
     """The `Backend` on llama.cpp: one unified KV cache, and one batch buffer."""
 
     def __init__(self, model: Model, sizes: Sizes) -> None:
-        if lib.llama_model_has_encoder(model.handle) or lib.llama_model_is_diffusion(model.handle):
-            raise SetupError("it is not a decoder-only language model")
-        params = lib.llama_context_default_params()
-        params.n_ctx = -(-sizes.kv_cache // _CELL_PADDING) * _CELL_PADDING
-        params.n_batch = params.n_ubatch = min(sizes.batch_size, params.n_ctx)
-        params.type_k = params.type_v = _KV_TYPES[sizes.kv_type][0]
+        params = context_params(model, sizes)
+        self._gpus = model.placement.gpus
         self.has_state = model.has_state
-        self.slots = slots_for(sizes.parallel, self.has_state)
-        self.max_outputs: int = min(max(self.slots, _MIN_OUTPUTS), params.n_batch)
+        self.slots: int = params.n_seq_max
+        self.max_outputs: int = min(params.n_outputs_max, params.n_batch)
         # On a GPU, `defragment` would copy each cell separately. It also needs a spare slot.
-        self._defragments = not model.on_gpu and self.slots < min(MAX_SLOTS, params.n_batch)
-        self._defragments &= not (self.has_state or lib.llama_model_n_swa(model.handle))
+        self._defragments = not self._gpus and self.slots < min(MAX_SLOTS, params.n_batch)
+        self._defragments &= not (self.has_state or model.has_window)
         params.n_seq_max = self.slots + self._defragments
         params.n_outputs_max = max(self.max_outputs, params.n_seq_max)
-        params.n_threads = params.n_threads_batch = sizes.threads
-        params.kv_unified = True
-        # On wherever the device has it. Forcing it would move attention to the CPU elsewhere.
-        params.flash_attn_type = lib.LLAMA_FLASH_ATTN_TYPE_AUTO
-        _errors.clear()
-        self._handle = lib.llama_init_from_model(model.handle, params)
-        if not self._handle:
-            raise SetupError(
-                f"llama.cpp cannot make a KV cache of {sizes.kv_cache:,} tokens ({_cause()}); "
-                "lower --kv-cache, --parallel or --batch-size"
-                + ", or leave out --kv-type"
-                * (sizes.kv_type != "f16")
-            )
+        self._handle = open_context(model, sizes, params)
+        self.has_cell_lists = library.has_logged("Flash Attention over K/V rows enabled")
+        """Whether attention keeps to each sequence's own cells. Only the log tells."""
         self._memory = lib.llama_get_memory(self._handle)
         if not self._memory:
             raise SetupError("it is an embedding model, and generates no text")
@@ -294,7 +178,7 @@ class Context:
         lib.llama_synchronize(self._handle)
         if self._defragments:
             # Only in a plain cache is a cell the keys and values of one token, and nothing else.
-            plain = model.footprint(sizes.kv_type).cell_bytes
+            plain = model.plain_cell_bytes(sizes.kv_type)
             headers = _STATE_HEADER_BYTES * (1 + lib.llama_model_n_layer(model.handle))
             self._defragments = 0 <= self.state_bytes(0) - plain <= headers
         self.truncate(0, 0)
@@ -309,7 +193,7 @@ class Context:
             for output in range(index + 1 - chunk.outputs, index + 1):
                 lib.llama_batch_ext_set_output_logits(batch, output, True)
             rows += chunk.outputs
-        _errors.clear()
+        library.clear_log()
         self.gil_free.set()
         code = lib.llama_process(self._handle, lib.LLAMA_PROCESS_TYPE_DECODE, batch)
         # This is where a GPU is waited for.
@@ -318,7 +202,7 @@ class Context:
         if code == _NO_ROOM:
             return None
         if code:
-            raise RuntimeError(f"llama.cpp failed to decode ({code}): {_cause()}")
+            raise RuntimeError(f"llama.cpp failed to decode ({code}): {library.cause()}")
         if logits is None:
             return np.empty((0, self._vocabulary_size), np.float32)
         return np.ctypeslib.as_array(logits, (rows, self._vocabulary_size))
@@ -346,13 +230,16 @@ class Context:
             saved.append((slot, state))
         for slot, state in saved:
             if not lib.llama_state_seq_set_data(self._handle, state, len(state), spare):
-                raise RuntimeError(f"llama.cpp cannot load cells again: {_cause()}")
+                raise RuntimeError(f"llama.cpp cannot load cells again: {library.cause()}")
             lib.llama_memory_seq_cp(self._memory, spare, slot, -1, -1)
             self.truncate(spare, 0)
 
     def truncate(self, slot: int, length: int) -> None:
         if not lib.llama_memory_seq_rm(self._memory, slot, length, -1):
             raise RuntimeError(f"llama.cpp cannot cut a sequence back to {length} tokens")
+
+    def memory_use(self) -> list[MemoryUse]:
+        return memory_use(self._handle, self._gpus)
 
     def state_bytes(self, slot: int) -> int:
         return int(lib.llama_state_seq_get_size(self._handle, slot))

@@ -9,25 +9,50 @@ from pathlib import Path
 
 import psutil
 
-_GPU_COMPUTE_BYTES = 2**29
+from batchmill_worker.protocol import MemoryUse
+
+# For what a GPU's libraries allocate as they run, which no dry run sees.
+GPU_RESERVE_BYTES = 2**28
+# A GPU is the worker's own. Main memory is shared with others.
+_GPU_SHARE, _MAIN_SHARE = 0.85, 0.4
+
+
+@dataclass(frozen=True, slots=True)
+class Pool:
+    """One device's memory."""
+
+    free_bytes: int
+    """With the model already loaded."""
+    share: float
+    """How much of that a KV cache of the default size may take."""
+    is_integrated: bool = False
 
 
 @dataclass(frozen=True, slots=True)
 class Machine:
-    on_gpu: bool
-    free_bytes: int
-    """Where the KV cache goes, with the model already loaded."""
+    gpus: list[Pool]
+    main: Pool
     cores: int
 
+    @property
+    def pools(self) -> list[Pool]:
+        return [*self.gpus, self.main]
 
-def this_machine(gpu_free_bytes: list[int]) -> Machine:
-    if gpu_free_bytes:
-        # Layers, and the cache with them, are spread in proportion to free memory.
-        free = sum(free - _GPU_COMPUTE_BYTES for free in gpu_free_bytes)
-        return Machine(True, free, usable_cores())
-    return Machine(
-        False, int(min(psutil.virtual_memory().available, memory_limit())), usable_cores()
-    )
+    def demands(self, uses: list[MemoryUse]) -> list[int]:
+        """What a context takes from each pool. An integrated GPU draws on main memory as well."""
+        *on_gpus, main = (use.cache + use.compute for use in uses)
+        main += sum(n for n, pool in zip(on_gpus, self.gpus, strict=True) if pool.is_integrated)
+        return [*on_gpus, main]
+
+
+def this_machine(gpus: list[tuple[int, bool]]) -> Machine:
+    """`gpus` has each one's free bytes, and whether it is integrated."""
+    pools = [Pool(free - GPU_RESERVE_BYTES, _GPU_SHARE, integrated) for free, integrated in gpus]
+    return Machine(pools, Pool(free_memory(), _MAIN_SHARE), usable_cores())
+
+
+def free_memory() -> int:
+    return int(min(psutil.virtual_memory().available, memory_limit()))
 
 
 def usable_cores(root: Path = Path("/")) -> int:
