@@ -10,10 +10,16 @@ from tests.support.executors import token_ids
 from tests.support.scripted_backend import ScriptedBackend, expected_reply, job
 
 
-def make(slots, cells, *, real_cells=None, reuse=True, drafts=False, spare=0, **options):
+def make(
+    slots, cells, *, real_cells=None, reuse=True, drafts=False, spare=0, groups=False, **options
+):
     backend = ScriptedBackend(slots + spare, real_cells or cells, **options)
     return backend, Engine(
-        backend, Sizes(slots, cells, cells, 1), prefix_reuse=reuse, drafts=drafts
+        backend,
+        Sizes(slots, cells, cells, 1),
+        prefix_reuse=reuse,
+        drafts=drafts,
+        admit_in_groups=groups,
     )
 
 
@@ -128,6 +134,32 @@ def test_a_freed_slot_is_filled_while_the_others_go_on():
     budgets = [50, 2, 2, 2]
     engine.add(job(n, [1], context=99, max_tokens=b) for n, b in enumerate(budgets))
     assert [outcome.job_id for outcome in drain(engine)] == ["1", "2", "3", "0"]
+
+
+def test_admitting_in_groups_takes_fewer_steps_and_changes_no_reply():
+    budgets, steps = [random.Random(n).randint(20, 200) for n in range(300)], {}
+    prompts = [[4 + n % 200, 4 + n // 200] * 50 for n in range(300)]
+    for groups in (False, True):
+        backend, engine = make(64, 30_000, batch_size=2048, reuse=False, groups=groups)
+        engine.add(job(n, prompts[n], context=999, max_tokens=b) for n, b in enumerate(budgets))
+        for outcome in drain(engine):
+            n = int(outcome.job_id)
+            expected = expected_reply(prompts[n], context=999, max_tokens=budgets[n])
+            assert token_ids(outcome.replies[0]) == expected
+        steps[groups] = backend.steps
+    prefills = {groups: sum(max(step) > 1 for step in steps[groups]) for groups in steps}
+    assert prefills[True] < prefills[False] / 2
+    assert len(steps[True]) < len(steps[False])
+
+
+@pytest.mark.parametrize(("priority", "waits"), [(0, range(10, 17)), (1, range(1, 3))])
+def test_a_job_waits_for_a_group_only_briefly_and_not_if_it_is_urgent(priority, waits):
+    _, engine = make(64, 9000, batch_size=64, groups=True)
+    engine.add(job(n, [4 + n], context=999, max_tokens=100) for n in range(10))
+    for _ in range(3):
+        engine.step()
+    engine.add([job("late", [1], context=99, max_tokens=1, priority=priority)])
+    assert next(step for step in range(1, 99) if engine.step()) in waits
 
 
 def test_endless_short_jobs_do_not_starve_a_long_one():

@@ -21,14 +21,22 @@ _Rows = list[Sequence | None]
 
 class Engine:
     def __init__(
-        self, backend: Backend, sizes: Sizes, *, prefix_reuse: bool = True, drafts: bool = True
+        self,
+        backend: Backend,
+        sizes: Sizes,
+        *,
+        prefix_reuse: bool = True,
+        drafts: bool = True,
+        admit_in_groups: bool = False,
     ) -> None:
         self._backend = backend
         self.gil_free = backend.gil_free
         self._cache = PrefixCache(backend, sizes.kv_cache, reuse=prefix_reuse)
         policy = StepPolicy(backend, self._cache)
         speculation = Speculation(backend, enabled=drafts)
-        self.scheduler = Scheduler(self._cache, policy, speculation, sizes.parallel)
+        self.scheduler = Scheduler(
+            self._cache, policy, speculation, sizes.parallel, in_groups=admit_in_groups
+        )
         self._sampler = Sampler(sizes.threads)
         self.jobs: dict[AttemptKey, Job] = {}
         self.generated_tokens = 0

@@ -42,7 +42,13 @@ def set_up(setup: Setup) -> tuple[Ready, Intake, Engine]:
     kernels, warnings = _load_kernels(preparing)
     context, sizes = loading.make_context(model, options)
     warnings += tuple(loading.device_warnings(model, context, sizes))
-    engine = Engine(context, sizes, prefix_reuse=options.prefix_reuse, drafts=options.drafts)
+    engine = Engine(
+        context,
+        sizes,
+        prefix_reuse=options.prefix_reuse,
+        drafts=options.drafts,
+        admit_in_groups=model.on_gpu,
+    )
     ready = Ready([gpu.name for gpu in gpus], sizes, model.trained_context, kernels, warnings)
     template = options.chat_template or model.chat_template
     return ready, Intake(model.vocabulary, template, sizes.context), engine

@@ -7,6 +7,7 @@ from itertools import count
 from batchmill_worker.executor.job import Job
 from batchmill_worker.executor.sampling.logprobs import PromptLogprobs
 from batchmill_worker.executor.scheduling.admission import Admission
+from batchmill_worker.executor.scheduling.admission_groups import AdmissionGroups
 from batchmill_worker.executor.scheduling.prefix_cache import PrefixCache, PrefixMatch
 from batchmill_worker.executor.scheduling.sequence import Sequence
 from batchmill_worker.executor.scheduling.speculation import Speculation
@@ -30,13 +31,20 @@ class Scheduler:
     """
 
     def __init__(
-        self, cache: PrefixCache, policy: StepPolicy, speculation: Speculation, parallel: int
+        self,
+        cache: PrefixCache,
+        policy: StepPolicy,
+        speculation: Speculation,
+        parallel: int,
+        *,
+        in_groups: bool = False,
     ) -> None:
         self.cache = cache
         self._policy = policy
         self._speculation = speculation
         self._parallel = parallel
         self._admission = Admission(cache.cells, parallel)
+        self._groups = AdmissionGroups(parallel, enabled=in_groups)
         self.waiting: list[Sequence] = []  # by rank
         self.running: list[Sequence] = []  # by admission
         self._arrivals = count()
@@ -49,7 +57,9 @@ class Scheduler:
             insort(self.waiting, Sequence(job, generation, next(self._arrivals)), key=_rank)
 
     def schedule(self) -> Step:
+        before = len(self.running)
         counts = self._choose_tokens()
+        self._groups.note_step(counts, admitted=len(self.running) > before)
         return Step(counts, self._speculation.propose(counts, self.cache.cells - self.cache.used))
 
     def reschedule(self, refused: Step) -> Step:
@@ -102,7 +112,8 @@ class Scheduler:
                 insort(self.waiting, sequence, key=_rank)
 
     def _choose_tokens(self) -> TokenCounts:
-        self._admit()
+        if not self._groups.holds_back(self.waiting, self.running):
+            self._admit()
         while True:
             counts = self._policy.shape(self.running)
             if self.cache.make_room(total_tokens(counts)):
