@@ -33,7 +33,7 @@ def use_kernels(path: Path | None) -> None:
     global _kernels
     library.start()
     if path and not _kernels:
-        _kernels = ctypes.CDLL(path)
+        _kernels = ctypes.CDLL(str(path))
     if _kernels:
         _kernels.batchmill_use_kernels(ctypes.c_bool(path is not None))
 

@@ -46,7 +46,7 @@ def _keep(level: int, text: bytes, _user_data: object) -> None:
         _notes.append(text)
 
 
-@_AbortCallback
+@_AbortCallback  # type: ignore[untyped-decorator]
 def _say_last_words(message: bytes) -> None:
     """ggml logs a CUDA error's cause, and then aborts with no more than "CUDA error".
 

@@ -103,7 +103,8 @@ def _params(placement: Placement, metadata: Mapping[str, str | int]) -> Any:
         params.tensor_split = (ctypes.c_float * lib.llama_max_devices())(*placement.free_bytes)
     if placement.cpu_moe and placement.gpus:
         # Each of these lists ends with an empty entry.
-        params.rules = (_TensorRule * 2)((_EXPERTS, native.ggml_backend_cpu_buffer_type()))
+        rule = _TensorRule(_EXPERTS, native.ggml_backend_cpu_buffer_type())
+        params.rules = (_TensorRule * 2)(rule)
         params.tensor_buft_overrides = ctypes.addressof(params.rules)
     if metadata:
         params.kv_overrides = overrides = (lib.llama_model_kv_override * (len(metadata) + 1))()
