@@ -33,6 +33,10 @@ class WorkerConfig:
         own, template = self.model.fingerprint, self.options.chat_template
         return with_template(own, template) if template else own
 
+    def setup(self) -> Setup:
+        pins = tuple(gpu.pin for gpu in self.gpus if self.pinned)
+        return Setup(self.model.path, self.options, self.settings.checkpoint_seconds, pins)
+
     def device(self, ready: Ready) -> str:
         if len(ready.gpu_names) != len(self.gpus):
             return " + ".join(ready.gpu_names) or "CPU"
@@ -55,9 +59,7 @@ def plan_workers(
 
 
 def start_executor(config: WorkerConfig) -> Supervisor:
-    pins = tuple(gpu.pin for gpu in config.gpus if config.pinned)
-    setup = Setup(config.model.path, config.options, config.settings.checkpoint_seconds, pins)
-    executor = Supervisor(setup, config.settings.hang_seconds, ModelGuard(config.model))
+    executor = Supervisor(config.setup(), config.settings.hang_seconds, ModelGuard(config.model))
     ready, sizes = executor.ready, executor.ready.sizes
     logger.info(
         f"{config.alias} on {config.device(ready)}: {sizes.parallel} jobs at a time, "

@@ -2,7 +2,7 @@
 
 The worker sends a `Setup` and gets `Ready` or `Refused`. From then on it sends lists of
 `Assignment` and `Withdrawal`s, and gets a `Report` whenever jobs leave, and at intervals while it
-has any.
+has any. `batchmill doctor` may send an `Inspection` instead, and gets only an `Installation`.
 """
 
 from dataclasses import asdict, dataclass, field, replace
@@ -42,6 +42,7 @@ class Setup:
     checkpoint_seconds: float = 2
     gpus: tuple[str, ...] = ()
     """The devices that it must run on, as CUDA names them. Empty: whatever there is."""
+    reports_memory: bool = False
 
     def pinned_to(self, sizes: "Sizes") -> "Setup":
         return replace(self, options=replace(self.options, **asdict(sizes)))
@@ -79,6 +80,24 @@ class Ready:
     kernels: str | None = None
     """The instruction set of batchmill's CPU kernels, if they are in use."""
     warnings: tuple[str, ...] = ()
+    memory: tuple[MemoryUse, ...] = ()
+    """On each GPU and then in main memory, if the `Setup` asked for it."""
+
+
+@dataclass(frozen=True, slots=True)
+class Inspection:
+    """Load no model, but say what there is to run one with."""
+
+    kernels: bool
+
+
+@dataclass(frozen=True, slots=True)
+class Installation:
+    build: str
+    gpus: list[tuple[str, str, int]]
+    """Each one's name, backend and free bytes."""
+    kernels: str | None
+    warnings: tuple[str, ...]
 
 
 @dataclass(frozen=True, slots=True)

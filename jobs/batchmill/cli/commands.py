@@ -234,6 +234,24 @@ def extend(
     sys.exit(0 if succeeded else 1)
 
 
+@cli.command()
+@click.option("--model", help="Also load this model, check its replies and measure its speed.")
+@options.gpu
+@options.executor_options
+@options.producer_settings
+def doctor(model: str | None, gpu: str | None, executor: Values, given: Values) -> None:
+    """Check the build, the devices and the servers, and print a report."""
+    if model:
+        _require_worker_extra("doctor --model")
+    elif gpu or executor.keys() - {"kernels"}:
+        raise InputError("the worker's options need --model")
+    from batchmill.cli.doctor import examine
+    from batchmill.settings import load_settings
+
+    is_well = examine(load_settings(**given), model, gpu, executor, has_worker=_has_worker_extra())
+    sys.exit(0 if is_well else 1)
+
+
 for command in (
     *(reports.status, reports.results, reports.wait),
     *(operations.cancel, operations.retry, operations.delete),

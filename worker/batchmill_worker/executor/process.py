@@ -18,9 +18,17 @@ from batchmill_worker.executor.engine import Engine
 from batchmill_worker.executor.errors import CUDA_ADVICE, SetupError
 from batchmill_worker.executor.intake import Intake, Prepared
 from batchmill_worker.executor.intake_queue import IntakeQueue
-from batchmill_worker.executor.llama import bindings, devices, loading
+from batchmill_worker.executor.llama import bindings, devices, library, loading
 from batchmill_worker.executor.llama.kernels import build
-from batchmill_worker.protocol import Ready, Refused, Report, Setup, Withdrawal
+from batchmill_worker.protocol import (
+    Inspection,
+    Installation,
+    Ready,
+    Refused,
+    Report,
+    Setup,
+    Withdrawal,
+)
 
 _REPORT_SECONDS = 0.5
 # The longest that a step waits for the GIL once the model has computed.
@@ -49,7 +57,9 @@ def set_up(setup: Setup) -> tuple[Ready, Intake, Engine]:
         drafts=options.drafts,
         admit_in_groups=model.on_gpu,
     )
-    ready = Ready([gpu.name for gpu in gpus], sizes, model.trained_context, kernels, warnings)
+    memory = tuple(context.memory_use()) if setup.reports_memory else ()
+    names = [gpu.name for gpu in gpus]
+    ready = Ready(names, sizes, model.trained_context, kernels, warnings, memory)
     template = options.chat_template or model.chat_template
     return ready, Intake(model.vocabulary, template, sizes.context), engine
 
@@ -77,8 +87,18 @@ def _check_gpus(wanted: int, found: int) -> None:
         raise SetupError(f"llama.cpp sees {found} GPUs, not the {wanted} asked for; {CUDA_ADVICE}")
 
 
+def inspect(inspection: Inspection) -> Installation:
+    gpus = [(gpu.name, gpu.backend, gpu.free_bytes()) for gpu in devices.detect_gpus()]
+    with ThreadPoolExecutor() as pool:
+        kernels = _load_kernels(pool.submit(build.prepare) if inspection.kernels else None)
+    return Installation(library.describe_build(), gpus, *kernels)
+
+
 def serve(pipe: Connection) -> None:
-    setup: Setup = pipe.recv()
+    setup: Setup | Inspection = pipe.recv()
+    if isinstance(setup, Inspection):
+        pipe.send(inspect(setup))
+        return
     # Reading has a thread to itself, so that a withdrawal waits for nothing but the step.
     intake_queue, inbox = IntakeQueue(), _Inbox()
 

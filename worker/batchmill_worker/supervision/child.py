@@ -16,7 +16,7 @@ from queue import SimpleQueue
 from typing import cast
 
 from batchmill.attempt import Assignment
-from batchmill_worker.protocol import Ready, Refused, Report, Setup, Withdrawal
+from batchmill_worker.protocol import Inspection, Ready, Refused, Report, Setup, Withdrawal
 
 # -P keeps the current folder, with whatever modules it holds, off the import path.
 _COMMAND = [sys.executable, "-P", "-m", "batchmill_worker.executor"]
@@ -31,8 +31,9 @@ class ExecutorDiedError(Exception):
 
 
 class Child:
-    def __init__(self, setup: Setup) -> None:
-        pin = {"CUDA_VISIBLE_DEVICES": ",".join(setup.gpus)} if setup.gpus else {}
+    def __init__(self, setup: Setup | Inspection) -> None:
+        gpus = setup.gpus if isinstance(setup, Setup) else ()
+        pin = {"CUDA_VISIBLE_DEVICES": ",".join(gpus)} if gpus else {}
         self._pipe, far_end = Pipe()
         with far_end:
             self._process = subprocess.Popen(

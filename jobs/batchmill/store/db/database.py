@@ -100,9 +100,7 @@ class Database:
         """Reach the database and make sure of its schema. A SQLite file is upgraded in place."""
         if self._checked:
             return
-        with self._transaction(role, write=False) as connection:
-            current = schema.is_current(connection)
-        if not current:
+        if not self.is_current(role):
             if not self.is_sqlite:
                 raise DatabaseError(
                     f"database {self.location}: the batchmill schema is missing or old; "
@@ -110,6 +108,10 @@ class Database:
                 )
             self.upgrade()
         self._checked = True
+
+    def is_current(self, role: Role = "reader") -> bool:
+        with self._transaction(role, write=False) as connection:
+            return schema.is_current(connection)
 
     def upgrade(self, revision: str = schema.HEAD) -> None:
         with _migrating, self._transaction("owner", write=True) as connection:

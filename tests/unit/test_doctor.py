@@ -1,0 +1,36 @@
+import json
+
+from batchmill.attempt import Reply
+from batchmill_worker.doctor.correctness import compare
+from batchmill_worker.doctor.speed import recommend
+from batchmill_worker.protocol import MemoryUse, Options, Ready, Sizes
+
+
+def reply(tokens, logprobs):
+    return Reply("", b"", logprobs=json.dumps({"tokens": list(tokens), "token_logprobs": logprobs}))
+
+
+def test_replies_may_part_ways_at_a_tie_but_their_logprobs_may_not():
+    reference = [reply("abcd", [None, -1, -0.7, -9])]
+    assert compare([reply("abXY", [None, -1.02, -0.71, -2])], reference).level == "ok"
+    assert compare([reply("abcd", [None, -3, -0.7, -9])], reference).level == "problem"
+
+
+def flags(speeds, *, kv_cache=10**6, weights=()):
+    memory = [MemoryUse(each, 100 - each, 0) for each in weights] + [MemoryUse(0, 0, 0)]
+    ready = Ready([], Sizes(64, 8192, kv_cache, 1), 8192, memory=tuple(memory))
+    return [line.split(":")[0].split(",")[0] for line in recommend(speeds, ready, Options())]
+
+
+def test_it_recommends_the_fewest_jobs_that_are_about_as_fast_as_any():
+    assert flags({1: 10, 16: 95, 64: 100}) == ["--parallel 16"]
+    assert flags({1: 10, 16: 50, 64: 100}) == ["--parallel 64"]
+
+
+def test_it_recommends_a_copy_on_each_gpu_only_if_one_holds_the_model():
+    assert flags({64: 1}, weights=[20, 20])[1:] == ["--gpu all"]
+    assert flags({64: 1}, weights=[60, 60])[1:] == []
+
+
+def test_it_recommends_a_quantized_cache_only_if_jobs_have_little_room():
+    assert flags({64: 1}, kv_cache=20_000)[1:] == ["--kv-type q8_0"]

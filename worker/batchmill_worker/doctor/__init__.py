@@ -1,0 +1,1 @@
+"""The checks of `batchmill doctor`. All native code runs in executor processes."""

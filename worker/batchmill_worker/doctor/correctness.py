@@ -1,0 +1,50 @@
+"""Compare the logprobs of a few replies with those of llama.cpp's plainest path."""
+
+import json
+from dataclasses import replace
+from statistics import fmean
+
+from batchmill.attempt import Reply
+from batchmill_worker.doctor.finding import Finding
+from batchmill_worker.doctor.trial import Trial
+from batchmill_worker.protocol import Options
+
+_STEM = "The mill stood by the river, and every morning the"
+_PROMPTS = [f"{_STEM} miller", f"{_STEM} wheel began to", "One, two, three, four,"]
+# Rounding moves a quantized model's logprobs by some hundredths. A wrong kernel moves them by ones.
+_TOLERANCE = 0.25
+
+
+def reference_options(options: Options) -> Options:
+    """On the CPU, one job at a time, with ggml's own kernels and nothing shared."""
+    # From 32 tokens a step, llama.cpp would borrow a GPU even for layers that are on the CPU.
+    plain = replace(options, parallel=1, batch_size=16, context=256, kv_cache=256)
+    return replace(plain, gpu_layers=0, cpu_moe=False, kernels=False, prefix_reuse=False)
+
+
+def sample_replies(trial: Trial) -> list[Reply]:
+    return trial.run(_PROMPTS, temperature=0, max_tokens=8, ignore_eos=True, echo=True, logprobs=0)
+
+
+def compare(replies: list[Reply], references: list[Reply]) -> Finding:
+    gaps = [gap for pair in zip(replies, references, strict=True) for gap in _gaps(*pair)]
+    text = (
+        f"the logprobs of {len(gaps)} tokens differ from the plain CPU path's by {fmean(gaps):.3f}"
+    )
+    if fmean(gaps) <= _TOLERANCE:
+        return Finding("correctness", f"{text} on average")
+    advice = "try again without --kv-type, with --no-kernels, or with --gpu-layers 0"
+    return Finding("correctness", f"{text} on average, which is too much; {advice}", "problem")
+
+
+def _gaps(reply: Reply, reference: Reply) -> list[float]:
+    """Up to the first token that differs, as one may where two are nearly tied."""
+    ours, theirs = (json.loads(each.logprobs or "") for each in (reply, reference))
+    columns = ours["tokens"], theirs["tokens"], ours["token_logprobs"], theirs["token_logprobs"]
+    gaps = []
+    for token, expected_token, logprob, expected in zip(*columns, strict=False):
+        if logprob is not None:
+            gaps.append(abs(logprob - expected))
+        if token != expected_token:
+            break
+    return gaps

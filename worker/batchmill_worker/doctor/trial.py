@@ -1,0 +1,57 @@
+"""An executor that runs a few requests, with no database and no second try."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from itertools import count
+from typing import Any
+
+from batchmill.attempt import Assignment, Outcome, Reply
+from batchmill.errors import ModelError
+from batchmill.request import parse_request
+from batchmill_worker.protocol import Ready, Refused, Report, Setup
+from batchmill_worker.supervision.child import Child, ExecutorDiedError
+
+_POLL_SECONDS = 1
+
+
+class Trial:
+    def __init__(self, child: Child, hang_seconds: float) -> None:
+        self._child = child
+        self._hang_seconds = hang_seconds
+        self._numbers = count()
+        while (answer := child.receive(_POLL_SECONDS)) is None:
+            pass  # a large model on a slow disk may take any time
+        if isinstance(answer, Refused):
+            raise ModelError(answer.reason)
+        assert isinstance(answer, Ready)
+        self.ready = answer
+
+    def run(self, prompts: list[str], **fields: Any) -> list[Reply]:
+        """Runs them together. The replies are in the order of the prompts."""
+        requests = (parse_request({"prompt": prompt, **fields}) for prompt in prompts)
+        jobs = [
+            Assignment(str(number), 1, request.model_dump_json(), seed=number)
+            for request, number in zip(requests, self._numbers, strict=False)
+        ]
+        self._child.send(jobs)
+        ended: dict[str, Outcome] = {}
+        while len(ended) < len(jobs):
+            if not isinstance(report := self._child.receive(self._hang_seconds), Report):
+                raise ModelError(f"the executor hung for {self._hang_seconds:g} s")
+            for outcome in report.outcomes:
+                if outcome.error:
+                    raise ModelError(f"a trial job failed: {outcome.error.message}")
+                ended[outcome.job_id] = outcome
+        return [ended[job.job_id].replies[0] for job in jobs]
+
+
+@contextmanager
+def open_trial(setup: Setup, hang_seconds: float) -> Iterator[Trial]:
+    """Whatever goes wrong, a crash too, is a `ModelError`."""
+    child = Child(setup)
+    try:
+        yield Trial(child, hang_seconds)
+    except ExecutorDiedError as death:
+        raise ModelError(str(death)) from None
+    finally:
+        child.kill()
