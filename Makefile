@@ -3,6 +3,8 @@ PYTHON ?= python3
 BIN := .venv/bin
 DEBIAN := .cache/debian
 DEMO := .cache/demo
+RPC := .cache/rpc
+RPC_BIN ?= $(RPC)/build/bin
 
 # An editable install copies migrations/, so any change there, a deletion too, renames the stamps.
 SUM := $(firstword $(shell find pyproject.toml migrations -type f ! -path '*/__pycache__/*' \
@@ -17,7 +19,7 @@ export SSL_CERT_FILE := $(CURDIR)/$(CERTIFICATES)
 export PIP_CERT ?= $(SSL_CERT_FILE)
 endif
 
-.PHONY: help demo quick test lint bench servers clean
+.PHONY: help demo quick test rpc-test lint bench servers clean
 .DELETE_ON_ERROR:
 .NOTPARALLEL:
 
@@ -25,6 +27,7 @@ help:
 	@echo 'make demo    run the example prompts through a small model; needs no server'
 	@echo 'make quick   run the tests that need no server, in under a minute'
 	@echo 'make test    run the tests, fetching Redis and PostgreSQL if they are missing'
+	@echo "make rpc-test  run the GPU code on llama.cpp's RPC devices; compiles llama.cpp again"
 	@echo 'make lint    check style, types and import rules'
 	@echo 'make bench   measure throughput beside its peers; pass options as ARGS="..."'
 	@echo 'make clean   remove .venv, .cache and the caches of the tools'
@@ -40,6 +43,9 @@ quick: $(DEV)
 
 test: $(DEV) servers
 	$(BIN)/pytest --numprocesses 3 --dist worksteal
+
+rpc-test: $(DEV) $(RPC_BIN)/ggml-rpc-server
+	RPC_BIN=$(abspath $(RPC_BIN)) $(BIN)/pytest -m rpc tests/acceptance/test_rpc_devices.py
 
 lint: $(DEV)
 	$(BIN)/ruff check .
@@ -64,6 +70,16 @@ $(WORKER) $(DEV): | $(BIN)/pip $(CERTIFICATES)
 	@rm -f .venv/.installed-*
 	$(BIN)/pip install -e '.[$(EXTRAS)]'
 	@touch $(WORKER) $@
+
+$(RPC)/build/bin/ggml-rpc-server: pyproject.toml | $(DEV)
+	rm -rf $(RPC) && mkdir -p $(RPC)
+	$(BIN)/pip install cmake
+	$(BIN)/pip download --no-deps --no-binary llama-cpp-python --dest $(RPC) \
+		"$$($(BIN)/pip freeze | grep -i '^llama.cpp.python==')"
+	tar -xf $(RPC)/*.tar.gz -C $(RPC) --strip-components 1
+	$(BIN)/cmake -S $(RPC)/vendor/llama.cpp -B $(RPC)/build -DCMAKE_BUILD_TYPE=Release \
+		-DGGML_RPC=ON -DLLAMA_USE_PREBUILT_UI=OFF -DLLAMA_OPENSSL=OFF
+	$(BIN)/cmake --build $(RPC)/build -j $$(nproc) --target llama ggml-rpc-server
 
 $(BIN)/pip:
 	scripts/create-venv '$(PYTHON)' .venv

@@ -9,8 +9,11 @@ PROBE_SLOW_TEXT     a prompt that holds this takes PROBE_SLOW_SECONDS to tokeniz
 PROBE_COUNTS        a folder where each executor keeps the number of tokens that it has sampled
 PROBE_GPUS          the number of GPUs that NVML shows
 PROBE_CUDA          llama.cpp claims to run on those in CUDA_VISIBLE_DEVICES
+PROBE_RPC           the addresses of llama.cpp's RPC servers, which become its GPUs
+PROBE_FREE_MIB      the free memory that each of those claims, in place of the host's
 """
 
+import ctypes
 import os
 import signal
 import sys
@@ -80,6 +83,20 @@ def pretend_cuda():
     devices.Gpu.free_bytes = lambda _: 2**30
 
 
+def add_rpc_devices():
+    from batchmill_worker.executor.llama import devices
+    from batchmill_worker.executor.llama.library import native
+
+    native.ggml_backend_rpc_add_server.restype = ctypes.c_void_p
+    addresses = os.environ["PROBE_RPC"].split(",")
+    for address in addresses:
+        server = native.ggml_backend_rpc_add_server(address.encode())
+        native.ggml_backend_register(ctypes.c_void_p(server))
+    if "PROBE_FREE_MIB" in os.environ:
+        free = dict(zip(addresses, os.environ["PROBE_FREE_MIB"].split(","), strict=True))
+        devices.Gpu.free_bytes = lambda gpu: int(free[gpu.name]) * 2**20
+
+
 def install():
     import llama_cpp
 
@@ -99,6 +116,8 @@ def install():
         count_samples()
     if "PROBE_CUDA" in os.environ:
         pretend_cuda()
+    if "PROBE_RPC" in os.environ:
+        add_rpc_devices()
 
 
 if "batchmill_worker.executor" in sys.orig_argv:
