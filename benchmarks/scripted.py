@@ -41,9 +41,6 @@ class FixedBackend:
     def truncate(self, slot, length):
         pass
 
-    def defragment(self, spans):
-        pass
-
 
 def make_job(name: int, prompt: list[int], pieces: list[bytes], length: int, **fields) -> Job:
     """It ends after `length` tokens, whatever its budget."""

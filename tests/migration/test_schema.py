@@ -110,6 +110,7 @@ def test_a_database_newer_than_the_code_is_refused(database_url, action):
 
 
 @pytest.mark.parametrize("fixture", ["sqlite_url", "empty_postgres_url"])
+@pytest.mark.slow
 def test_processes_that_create_the_schema_at_once_take_turns(fixture, request):
     url = request.getfixturevalue(fixture)
     program = (

@@ -69,10 +69,6 @@ class ScriptedBackend:
         assert length <= len(self.held[source])
         self.held[target] = self.held[source][:length]
 
-    def defragment(self, spans):
-        for slot, start in spans:
-            self.held[slot][start:] = [Cell(cell.token) for cell in self.held[slot][start:]]
-
     def truncate(self, slot, length):
         assert not self.has_state or length == 0
         del self.held[slot][length:]

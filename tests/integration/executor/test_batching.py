@@ -59,6 +59,7 @@ def test_big_budgets_do_not_lower_how_many_jobs_run_at_once(tiny_model):
     assert {summary(o.replies[0])[1:] for o in outcomes} == {("length", "context", 399)}
 
 
+@pytest.mark.slow
 def test_a_generation_runs_past_position_32768_of_the_kv_cache(tmp_path):
     model = write_random_model(tmp_path / "long.gguf", context=40_000, layers=1, width=32)
     executor = Executor(model, parallel=1, context=33_000)
@@ -66,6 +67,7 @@ def test_a_generation_runs_past_position_32768_of_the_kv_cache(tmp_path):
     assert summary(reply)[1:] == ("length", "context", 300)
 
 
+@pytest.mark.slow
 def test_a_reply_runs_past_32768_tokens(tmp_path):
     # A recurrent model, since attention would make each token slower than the last.
     model = write_mamba(tmp_path / "long.gguf")
@@ -135,18 +137,13 @@ def test_no_step_exceeds_the_batch_size(tiny_model, steps):
         Executor(tiny_model, batch_size=2)
 
 
-@pytest.mark.parametrize(("parallel", "batch_size"), [(3, 3), (3, 4), (128, 512), (256, 512)])
-def test_defragmenting_changes_no_reply(tiny_model, monkeypatch, parallel, batch_size):
-    loads, load = [], bindings.lib.llama_state_seq_set_data
-    monkeypatch.setattr(
-        bindings.lib, "llama_state_seq_set_data", lambda *a: loads.append(1) or load(*a)
-    )
+@pytest.mark.parametrize(("parallel", "batch_size"), [(3, 3), (256, 512)])
+def test_jobs_behind_one_prefix_get_their_own_replies(tiny_model, parallel, batch_size):
     executor = Executor(
         tiny_model, parallel=parallel, batch_size=batch_size, kv_cache=768, drafts=False
     )
     prompts = [letters(0, 300) + letters(n, 20 * n) for n in range(1, 4)]
     outcomes = executor.run([{"prompt": p} for p in prompts], max_tokens=100, ignore_eos=True)
-    assert bool(loads) == (parallel < min(256, batch_size))
     for prompt, outcome in zip(prompts, outcomes, strict=True):
         assert_greedy(tiny_model, prompt, outcome.replies[0], ENDS)
 

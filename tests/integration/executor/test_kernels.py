@@ -33,14 +33,14 @@ def test_they_agree_with_ggml():
 @pytest.mark.slow
 @pytest.mark.parametrize("options", BUILDS.values(), ids=BUILDS)
 def test_other_builds_agree_with_ggml(options, tmp_path):
-    build.build(tmp_path / "kernels", options)
+    build.build(tmp_path / "kernels", (*options, *build.STRICT))
     assert_check_passes(tmp_path / "kernels", 80, seed=1000)
 
 
 @pytest.mark.slow
 @pytest.mark.parametrize("target", build.targets()[:1], ids=lambda target: target.name)
 def test_the_widest_build_compiles_on_any_machine(target, tmp_path):
-    build.build(tmp_path / "kernels", (*target.options, "-O1"))
+    build.build(tmp_path / "kernels", (*target.options, *build.STRICT))
     assert (tmp_path / "kernels" / build.LIBRARY).stat().st_size
 
 
@@ -52,13 +52,15 @@ def test_a_model_gives_the_same_logits_with_and_without_them(tmp_path, kv_type):
     def logits(library):
         bindings.use_kernels(library)
         sizes = Sizes(9, 1024, 1024, threads=2, kv_type=kv_type)
-        with closing(bindings.Model(path)) as model:
-            with closing(bindings.Context(model, sizes)) as context:
-                rows = [context.decode([Chunk(0, 0, tokens[:300], 20)]).copy()]
-                for slot in range(1, 9):
-                    context.share(0, slot, 300 - 7 * slot)
-                step = [Chunk(n, 300 - 7 * n, [tokens[300 + n]], 1) for n in range(9)]
-                return np.concatenate([*rows, context.decode(step).copy()])
+        with (
+            closing(bindings.Model(path)) as model,
+            closing(bindings.Context(model, sizes)) as context,
+        ):
+            rows = [context.decode([Chunk(0, 0, tokens[:300], 20)]).copy()]
+            for slot in range(1, 9):
+                context.share(0, slot, 300 - 7 * slot)
+            step = [Chunk(n, 300 - 7 * n, [tokens[300 + n]], 1) for n in range(9)]
+            return np.concatenate([*rows, context.decode(step).copy()])
 
     ours, ggmls = logits(build.prepare()[1]), logits(None)
     # ggml rounds queries to the cache's type, and the next layer's cache rounds any difference.

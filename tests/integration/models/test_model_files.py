@@ -214,6 +214,7 @@ def test_a_repository_that_lacks_a_part_is_refused():
         choose(SPLIT[:1], "Q8_0")
 
 
+@pytest.mark.slow
 def test_a_split_model_is_downloaded_once_and_then_works_offline(hub, resolve_in_child):
     first = resolve_in_child("org/tiny:q8_0")
     assert Path(first.path).read_bytes() == b"GGUF" + SPLIT[0].encode()
@@ -227,6 +228,7 @@ def test_a_split_model_is_downloaded_once_and_then_works_offline(hub, resolve_in
     assert hub.requests == []
 
 
+@pytest.mark.slow
 def test_without_the_hub_every_cached_revision_serves(hub, resolve_in_child):
     older = resolve_in_child("org/tiny:BF16")
     hub.repositories["org/tiny"]["README.md"] = b"A new commit."
@@ -254,6 +256,7 @@ def test_a_gated_repository_says_how_to_get_access(hub, resolve_in_child):
     assert "accept its terms" in resolve_in_child("org/tiny:BF16").error
 
 
+@pytest.mark.slow
 def test_a_safetensors_repository_is_converted_from_only_the_needed_files(hub, resolve_in_child):
     needed = SafetensorsModel().files(shards=2)
     hub.repositories["org/llama"] = {**needed, "pytorch_model.bin": b"", "old.safetensors": b""}

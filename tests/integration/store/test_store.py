@@ -113,6 +113,7 @@ def test_a_run_and_the_workers_keep_off_each_others_batches(database):
     assert prompts_of(claims.claim(database, run, 9)) == ["mine"]
 
 
+@pytest.mark.slow
 def test_workers_at_once_end_each_job_once_and_a_reader_misses_none(database, database_url):
     batch_id = add_batch(database, map(str, range(600)))
 

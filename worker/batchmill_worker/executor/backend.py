@@ -53,10 +53,4 @@ class Backend(Protocol):
     def share(self, source: int, target: int, length: int) -> None:
         """Give the empty `target` the first `length` cells of `source`, without copying."""
 
-    def defragment(self, spans: list[tuple[int, int]]) -> None:
-        """For each (slot, position), move the slot's cells from there on next to each other.
-
-        None of those cells is shared. A backend that would not gain from this may do nothing.
-        """
-
     def truncate(self, slot: int, length: int) -> None: ...

@@ -57,7 +57,6 @@ class Engine:
         rows = self._assign_rows(step, logits)
         self._sample(step, rows, logits)
         self._finish_ended(rows)
-        self.scheduler.defragment_if_due(step)
         return self._ended
 
     def checkpoints(self) -> list[Checkpoint]:

@@ -16,12 +16,10 @@ from batchmill_worker.executor.llama.context_params import context_params, open_
 from batchmill_worker.executor.llama.devices import detect_gpus
 from batchmill_worker.executor.llama.library import lib
 from batchmill_worker.executor.llama.memory import memory_use
-from batchmill_worker.executor.llama.sizing import MAX_SLOTS
 from batchmill_worker.executor.llama.weights import Placement, Weights
 from batchmill_worker.protocol import MemoryUse, Sizes
 
 _NO_ROOM = 1
-_STATE_HEADER_BYTES = 64
 # The fixed cost of a step, in tokens. The GPU's figure is a cautious guess.
 _CPU_STEP_COST, _GPU_STEP_COST = 4, 16
 
@@ -157,11 +155,6 @@ class Context:
         self.has_state = model.has_state
         self.slots: int = params.n_seq_max
         self.max_outputs: int = min(params.n_outputs_max, params.n_batch)
-        # On a GPU, `defragment` would copy each cell separately. It also needs a spare slot.
-        self._defragments = not self._gpus and self.slots < min(MAX_SLOTS, params.n_batch)
-        self._defragments &= not (self.has_state or model.has_window)
-        params.n_seq_max = self.slots + self._defragments
-        params.n_outputs_max = max(self.max_outputs, params.n_seq_max)
         self._handle = open_context(model, sizes, params)
         self.has_cell_lists = library.has_logged("Flash Attention over K/V rows enabled")
         """Whether attention keeps to each sequence's own cells. Only the log tells."""
@@ -176,11 +169,6 @@ class Context:
         # A broken device or build must fail here, and not be blamed on one job after another.
         self.decode([Chunk(0, 0, [0], outputs=0)])
         lib.llama_synchronize(self._handle)
-        if self._defragments:
-            # Only in a plain cache is a cell the keys and values of one token, and nothing else.
-            plain = model.plain_cell_bytes(sizes.kv_type)
-            headers = _STATE_HEADER_BYTES * (1 + lib.llama_model_n_layer(model.handle))
-            self._defragments = 0 <= self.state_bytes(0) - plain <= headers
         self.truncate(0, 0)
 
     def decode(self, chunks: list[Chunk]) -> Logits | None:
@@ -216,33 +204,12 @@ class Context:
         span = (-1, -1) if self.has_state else (0, length)
         lib.llama_memory_seq_cp(self._memory, source, target, *span)
 
-    def defragment(self, spans: list[tuple[int, int]]) -> None:
-        """Cells that are saved and loaded again take the first free places, one after another."""
-        if not self._defragments:
-            return
-        saved, spare = [], self.slots
-        for slot, start in spans:
-            lib.llama_memory_seq_cp(self._memory, slot, spare, start, -1)
-            state = (ctypes.c_uint8 * self.state_bytes(spare))()
-            lib.llama_state_seq_get_data(self._handle, state, len(state), spare)
-            self.truncate(spare, 0)
-            self.truncate(slot, start)
-            saved.append((slot, state))
-        for slot, state in saved:
-            if not lib.llama_state_seq_set_data(self._handle, state, len(state), spare):
-                raise RuntimeError(f"llama.cpp cannot load cells again: {library.cause()}")
-            lib.llama_memory_seq_cp(self._memory, spare, slot, -1, -1)
-            self.truncate(spare, 0)
-
     def truncate(self, slot: int, length: int) -> None:
         if not lib.llama_memory_seq_rm(self._memory, slot, length, -1):
             raise RuntimeError(f"llama.cpp cannot cut a sequence back to {length} tokens")
 
     def memory_use(self) -> list[MemoryUse]:
         return memory_use(self._handle, self._gpus)
-
-    def state_bytes(self, slot: int) -> int:
-        return int(lib.llama_state_seq_get_size(self._handle, slot))
 
     def close(self) -> None:
         lib.llama_batch_ext_free(self._batch)

@@ -12,11 +12,6 @@ from batchmill_worker.executor.tokens import common_prefix_length
 
 # An idle prefix is evicted from its end, by enough cells at a time to last some steps.
 _MIN_EVICTION = 64
-# Sequences that grow together take their cells in turns, which a CPU reads slowly. So after this
-# many such steps, each one's new cells are moved together.
-_DEFRAGMENT_STEPS = 64
-# When few sequences run, longer runs of cells can be moved in the same amount of memory.
-_LONG_RUN, _FEW_SEQUENCES = 256, 16
 
 
 class PrefixMatch(NamedTuple):
@@ -42,7 +37,6 @@ class PrefixCache:
         self._reuse = reuse
         self.cells = cells
         self.used = 0
-        self._shared_steps = 0
         self._tokens = [array("i") for _ in range(slots)]
         self._lengths = [0] * slots
         # How many leading cells two different slots have in common.
@@ -91,16 +85,6 @@ class PrefixCache:
         """Note that the backend has computed the slot's next `count` tokens."""
         self._lengths[slot] += count
         self.used += count
-
-    def defragment_if_due(self, slots: list[int]) -> None:
-        """To be called after each step, with its slots."""
-        self._shared_steps += len(slots) > 1
-        if len(slots) > 1 and self._shared_steps % _DEFRAGMENT_STEPS == 0:
-            is_long = len(slots) <= _FEW_SEQUENCES and self._shared_steps % _LONG_RUN == 0
-            run = _LONG_RUN if is_long else _DEFRAGMENT_STEPS
-            shared, ends = self._shared.max(axis=1).tolist(), self._lengths
-            starts = {slot: max(shared[slot], ends[slot] - run) for slot in slots}
-            self._backend.defragment([span for span in starts.items() if span[1] < ends[span[0]]])
 
     def release(self, slot: int, keep: int) -> None:
         """Make the slot idle, with at most `keep` tokens left in it."""

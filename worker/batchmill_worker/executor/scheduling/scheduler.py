@@ -88,11 +88,6 @@ class Scheduler:
         self._release(sequence, keep=len(sequence.job.prompt))
         self._admission_paused = False
 
-    def defragment_if_due(self, step: Step) -> None:
-        # A sequence's new cells lie together already if it ran alone, or with draft tokens.
-        if len(step.counts) > 1 and not step.drafts:
-            self.cache.defragment_if_due([s.slot for s, _ in step.counts if s.slot >= 0])
-
     def has_unfinished(self, job: Job) -> bool:
         return not job.is_done or any(sequence.job is job for sequence in self.running)
 

@@ -173,10 +173,10 @@ bool covers_attention(const ggml_tensor* op) {
     if (op->op != GGML_OP_FLASH_ATTN_EXT) return false;
     const ggml_tensor *q = op->src[0], *k = op->src[1], *v = op->src[2], *mask = op->src[3];
     const ggml_tensor *sinks = op->src[4], *lists = op->src[5];
-    return !sinks && argument(op, kAlibiBias) == 0 && argument(op, kSoftCap) == 0 &&
-           mask && mask->ne[2] == 1 && (lists || mask->ne[0] == k->ne[1]) &&
-           q->type == GGML_TYPE_F32 && is_readable(k->type) && is_readable(v->type) &&
-           k->ne[2] == v->ne[2] && k->ne[3] == 1 && v->ne[3] == 1 && ggml_is_contiguous(op);
+    return !sinks && argument(op, kAlibiBias) == 0 && argument(op, kSoftCap) == 0 && mask &&
+           mask->ne[2] == 1 && (lists || mask->ne[0] == k->ne[1]) && q->type == GGML_TYPE_F32 &&
+           is_readable(k->type) && is_readable(v->type) && k->ne[2] == v->ne[2] && k->ne[3] == 1 &&
+           v->ne[3] == 1 && ggml_is_contiguous(op);
 }
 
 bool compute_attention(const Thread& thread, ggml_tensor* op) {

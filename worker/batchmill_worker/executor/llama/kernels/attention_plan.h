@@ -28,8 +28,8 @@ class Visibility {
             const auto* row = reinterpret_cast<const uint16_t*>(
                 static_cast<const char*>(mask->data) + token % per_slice * mask->nb[1] +
                 slice % mask->ne[3] * mask->nb[3]);
-            const auto* list = lists ? static_cast<const int32_t*>(lists->data) + slice * columns
-                                     : nullptr;
+            const auto* list =
+                lists ? static_cast<const int32_t*>(lists->data) + slice * columns : nullptr;
             // Rows of one slice mostly differ in a few cells, so each starts from the one before.
             const uint16_t* before = token > first && token % per_slice ? row - columns : nullptr;
             uint64_t* bits = &bits_[token * words_];
@@ -37,7 +37,8 @@ class Visibility {
             else std::fill_n(bits, words_, 0);
             for (long start = 0; start < columns; start += kRun) {
                 const long stop = std::min(start + kRun, columns);
-                if (before && stop - start == kRun && is_same(row + start, before + start)) continue;
+                if (before && stop - start == kRun && is_same(row + start, before + start))
+                    continue;
                 for (long i = start; i < stop; i++) {
                     const uint16_t was = before ? before[i] : kHidden;
                     const long cell = list ? list[i] : i;
@@ -68,7 +69,8 @@ class Visibility {
 
     static bool is_same(const uint16_t* a, const uint16_t* b) {
         uint64_t difference = 0;
-        for (long i = 0; i < kRun; i += 4) difference |= load<uint64_t>(a + i) ^ load<uint64_t>(b + i);
+        for (long i = 0; i < kRun; i += 4)
+            difference |= load<uint64_t>(a + i) ^ load<uint64_t>(b + i);
         return !difference;
     }
 
@@ -107,7 +109,8 @@ inline void cut_into_tiles(const std::vector<long>& cells, const std::vector<lon
             const long tokens = end - first;
             total += cells[first];
             const float together = kRead + ceil_div(tokens * group, kLanes);
-            const float cost = (common + kSetUpCells) * together + (total - tokens * common) * alone;
+            const float cost =
+                (common + kSetUpCells) * together + (total - tokens * common) * alone;
             if (least[first] + cost < least[end]) {
                 least[end] = least[first] + cost;
                 last[end] = {first, tokens, true, cost};

@@ -19,7 +19,8 @@ SOURCES = Path(__file__).parent
 PREBUILT = SOURCES / "prebuilt"
 LIBRARY = "libbatchmill-kernels.so"
 _OPTIONS = ["-std=c++17", "-O2", "-ftree-vectorize", "-ffp-contract=fast", "-fPIC"]
-_OPTIONS += ["-Wall", "-Wextra", "-Werror"]
+# For the tests and the image. On a user's machine, a newer compiler's warning must not cost speed.
+STRICT = ("-Wall", "-Wextra", "-Werror")
 _CASES_AT_START = 4
 _CHECK_SECONDS = 120
 

@@ -33,8 +33,8 @@ class Case {
         // Both formats hold these exactly, as ggml rounds the input to the weights' format.
         for (float& number : input) number = std::round(number * 16) / 1024;
         if (one_in(4)) input[between(0, input.size() - 1)] = NAN;
-        ggml_tensor* op =
-            ggml_mul_mat(context_, weights, filled(GGML_TYPE_F32, {depth, tokens, slices, 1}, input));
+        ggml_tensor* op = ggml_mul_mat(context_, weights,
+                                       filled(GGML_TYPE_F32, {depth, tokens, slices, 1}, input));
         return agree(op, batchmill::covers_matmul(op), 5e-3f);
     }
 
@@ -46,7 +46,8 @@ class Case {
         };
         const long key_size = head_size(), value_size = one_in(3) ? head_size() : key_size;
         const long kv_heads = between(1, 3), heads = kv_heads * pick({1, 2, 3, 4, 5, 7, 16});
-        const long sequences = pick({1L, between(2, 12)}), each = pick({1L, between(2, 70 / sequences)});
+        const long sequences = pick({1L, between(2, 12)}),
+                   each = pick({1L, between(2, 70 / sequences)});
         const bool has_lists = !one_in(4);
         const long slices = has_lists && !one_in(3) ? sequences : 1, tokens = sequences * each;
 
@@ -62,7 +63,8 @@ class Case {
             std::vector<long> column_of(cells);
             for (long i = 0; i < columns; i++)
                 if (list[i] >= 0) column_of[list[i]] = i;
-            for (long token = slice * tokens / slices; token < (slice + 1) * tokens / slices; token++)
+            for (long token = slice * tokens / slices; token < (slice + 1) * tokens / slices;
+                 token++)
                 for (int cell : seen[token]) mask[token * columns + column_of[cell]] = 0;
         }
         enum { kBias, kSinks, kAlibi, kSoftCap, kCovered };
@@ -72,14 +74,19 @@ class Case {
         Floats queries = uniform(key_size * heads * tokens);
         // ggml rounds queries to the keys' format, so give it some that all formats hold exactly.
         for (size_t i = 0; i < queries.size(); i++)
-            queries[i] = i % 32 ? std::clamp(std::round(queries[i] * 64), -127.f, 127.f) / 64 : 127 / 64.f;
-        Floats keys = uniform(key_size * kv_heads * cells), values = uniform(value_size * kv_heads * cells);
+            queries[i] =
+                i % 32 ? std::clamp(std::round(queries[i] * 64), -127.f, 127.f) / 64 : 127 / 64.f;
+        Floats keys = uniform(key_size * kv_heads * cells),
+               values = uniform(value_size * kv_heads * cells);
         if (!ggml_is_quantized(type) && one_in(3)) {
             Floats& poisoned = one_in(2) ? keys : values;
             poisoned[between(0, poisoned.size() - 1)] = NAN;
         }
-        auto by_head = [&](ggml_tensor* tensor) { return ggml_permute(context_, tensor, 0, 2, 1, 3); };
-        ggml_tensor* q = by_head(filled(GGML_TYPE_F32, {key_size, heads, tokens / slices, slices}, queries));
+        auto by_head = [&](ggml_tensor* tensor) {
+            return ggml_permute(context_, tensor, 0, 2, 1, 3);
+        };
+        ggml_tensor* q =
+            by_head(filled(GGML_TYPE_F32, {key_size, heads, tokens / slices, slices}, queries));
         ggml_tensor* k = by_head(filled(type, {key_size, kv_heads, cells, 1}, keys));
         ggml_tensor* v = by_head(filled(type, {value_size, kv_heads, cells, 1}, values));
         ggml_tensor* m = filled(GGML_TYPE_F16, {columns, tokens / slices, 1, slices}, mask);
@@ -87,11 +94,12 @@ class Case {
         std::copy(lists.begin(), lists.end(), static_cast<int32_t*>(rows->data));
         const float scale = pick({1, 1, 8}) / std::sqrt(float(key_size));
         const float alibi = kind == kAlibi ? 8 : 0, cap = kind == kSoftCap ? 2 : 0;
-        ggml_tensor* op = has_lists
-            ? ggml_flash_attn_ext_rows(context_, q, k, v, m, rows, scale, alibi, cap)
-            : ggml_flash_attn_ext(context_, q, k, v, m, scale, alibi, cap);
+        ggml_tensor* op =
+            has_lists ? ggml_flash_attn_ext_rows(context_, q, k, v, m, rows, scale, alibi, cap)
+                      : ggml_flash_attn_ext(context_, q, k, v, m, scale, alibi, cap);
         if (kind == kSinks)
-            ggml_flash_attn_ext_add_sinks(op, filled(GGML_TYPE_F32, {heads, 1, 1, 1}, uniform(heads)));
+            ggml_flash_attn_ext_add_sinks(op,
+                                          filled(GGML_TYPE_F32, {heads, 1, 1, 1}, uniform(heads)));
         return agree(op, kind == kCovered, 2e-4f);
     }
 
@@ -103,7 +111,8 @@ class Case {
         std::vector<int> history;
         for (long sequence = 0; sequence < sequences; sequence++) {
             history.resize(one_in(4) ? 0 : std::max(0L, long(history.size()) - between(0, 20)));
-            for (long n = between(0, history.empty() ? longest : 20); n; n--) history.push_back(cells++);
+            for (long n = between(0, history.empty() ? longest : 20); n; n--)
+                history.push_back(cells++);
             for (long token = 0; token < each; token++) {
                 history.push_back(cells++);
                 const long length = one_in(50) ? 0 : std::min<long>(window, history.size());
@@ -129,7 +138,8 @@ class Case {
             return false;
         }
         for (size_t i = 0; i < ours.size() && is_covered; i++)
-            if (std::isnan(theirs[i]) ? !std::isnan(ours[i]) : !(std::abs(ours[i] - theirs[i]) <= tolerance)) {
+            if (std::isnan(theirs[i]) ? !std::isnan(ours[i])
+                                      : !(std::abs(ours[i] - theirs[i]) <= tolerance)) {
                 std::printf("%s on %d threads gave %g, not %g\n", ggml_op_name(op->op), threads,
                             ours[i], theirs[i]);
                 return false;
@@ -159,7 +169,8 @@ class Case {
 
     ggml_tensor* filled(ggml_type type, std::vector<int64_t> shape, const Floats& numbers) {
         ggml_tensor* tensor = allocated(ggml_new_tensor(context_, type, 4, shape.data()));
-        ggml_quantize_chunk(type, numbers.data(), tensor->data, 0, ggml_nrows(tensor), shape[0], nullptr);
+        ggml_quantize_chunk(type, numbers.data(), tensor->data, 0, ggml_nrows(tensor), shape[0],
+                            nullptr);
         return tensor;
     }
 

@@ -13,7 +13,8 @@ BATCHMILL_INLINE Vec load_bf16(const char* from) {
 #elif BATCHMILL_AVX2
     // One shuffle, where widening and shifting would take twice as long. Index 0x80 gives a zero.
     const Bits bytes = Bits{0, 1, 2, 3, 4, 5, 6, 7} * 0x02020000 + 0x01008080;
-    return (Vec)_mm256_shuffle_epi8(_mm256_broadcastsi128_si256(load<__m128i>(from)), (__m256i)bytes);
+    return (Vec)_mm256_shuffle_epi8(_mm256_broadcastsi128_si256(load<__m128i>(from)),
+                                    (__m256i)bytes);
 #else
     typedef uint16_t Shorts __attribute__((vector_size(2 * kLanes)));
     return (Vec)(__builtin_convertvector(load<Shorts>(from), Bits) << 16);
@@ -82,7 +83,8 @@ template <class Format>
 BATCHMILL_INLINE void read_block(const char* block, float* to) {
     const Vec scale = Format::scale(block);
     BATCHMILL_UNROLL
-    for (long i = 0; i < kBlockVectors; i++) store(to + i * kLanes, Format::vector(block, i) * scale);
+    for (long i = 0; i < kBlockVectors; i++)
+        store(to + i * kLanes, Format::vector(block, i) * scale);
 }
 
 template <class Format>

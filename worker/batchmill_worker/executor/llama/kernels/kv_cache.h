@@ -25,8 +25,12 @@ struct Cache {
     long cell_stride, head_stride, head_bytes;
 
     explicit Cache(const ggml_tensor* tensor)
-        : data(static_cast<const char*>(tensor->data)), type(tensor->type), size(tensor->ne[0]),
-          padded(round_up(size, kBlock)), cell_stride(tensor->nb[1]), head_stride(tensor->nb[2]),
+        : data(static_cast<const char*>(tensor->data)),
+          type(tensor->type),
+          size(tensor->ne[0]),
+          padded(round_up(size, kBlock)),
+          cell_stride(tensor->nb[1]),
+          head_stride(tensor->nb[2]),
           head_bytes(ggml_row_size(type, size)) {}
 
     const char* row(long cell, long head) const {
@@ -62,7 +66,8 @@ struct Cache {
         if (type == GGML_TYPE_F16 && size == padded) return use(F16(), in_cache);
         if (type == GGML_TYPE_Q8_0) return use(Q8_0(), in_cache);
         read(cells, head, staging, other, later);
-        use(F32(), [&](long i, bool) { return reinterpret_cast<const char*>(staging + i * padded); });
+        use(F32(),
+            [&](long i, bool) { return reinterpret_cast<const char*>(staging + i * padded); });
     }
 };
 

@@ -1,7 +1,7 @@
 // The product of 16-bit weights with a step's tokens.
 //
-// The weights are read where they lie, and it is the tokens that are packed, one to a lane. A packed
-// copy of the weights would take as much memory again, and time at every start.
+// The weights are read where they lie, and it is the tokens that are packed, one to a lane. A
+// packed copy of the weights would take as much memory again, and time at every start.
 
 #include <algorithm>
 
@@ -75,6 +75,7 @@ struct Pairs {
 
 template <class Form>
 void multiply(const Thread& thread, ggml_tensor* op) {
+    using Product = Gemm<Fixed<kPanelStride>, Fixed<1>, Prefetch, typename Form::Operation>;
     const ggml_tensor *weights = op->src[0], *input = op->src[1];
     const long rows = weights->ne[1], depth = weights->ne[0] / Form::kNumbers;
     const long tokens = ggml_nrows(input), padded = round_up(tokens, kLanes);
@@ -109,9 +110,10 @@ void multiply(const Thread& thread, ggml_tensor* op) {
                                    panel[r], count);
             for (long group = 0; group < groups; group++) {
                 const long width = width_of(group);
-                Gemm<Fixed<kPanelStride>, Fixed<1>, Prefetch, typename Form::Operation> gemm{
-                    panel[0], {}, {}, block_of(k, group), width, sums + group * kGroup * kRows,
-                    width, count, k > 0, {ahead, group ? 0 : bytes}};
+                const float* x = block_of(k, group);
+                float* to = sums + group * kGroup * kRows;
+                const Prefetch next{ahead, group ? 0 : bytes};
+                Product gemm{panel[0], {}, {}, x, width, to, width, count, k > 0, next};
                 gemm.run(height, width / kLanes);
                 ahead = gemm.ahead.address;
             }
@@ -125,7 +127,8 @@ void multiply(const Thread& thread, ggml_tensor* op) {
 // With few tokens, most lanes would be empty, and converting the weights would take as long as
 // multiplying them. So here the lanes run along a row, and weights go straight into registers.
 template <class Format, long kTokens>
-void multiply_rows(const ggml_tensor* op, long first_row, long end_row, long token, Prefetch& ahead) {
+void multiply_rows(const ggml_tensor* op, long first_row, long end_row, long token,
+                   Prefetch& ahead) {
     constexpr long kHeight = kTileSums / 4, kSums = round_up(kHeight * kTokens, kLanes);
     const ggml_tensor *weights = op->src[0], *input = op->src[1];
     const long depth = weights->ne[0], rows = weights->ne[1];
@@ -134,7 +137,8 @@ void multiply_rows(const ggml_tensor* op, long first_row, long end_row, long tok
     for (long row = first_row; row < end_row; row += kHeight) {
         const char* from[kHeight];
         for (long r = 0; r < kHeight; r++)
-            from[r] = static_cast<const char*>(weights->data) + std::min(row + r, rows - 1) * 2 * depth;
+            from[r] =
+                static_cast<const char*>(weights->data) + std::min(row + r, rows - 1) * 2 * depth;
         Vec sums[kSums] = {};
         for (long k = 0; k < depth; k += kLanes) {
             Vec numbers[kHeight];
@@ -153,7 +157,8 @@ void multiply_rows(const ggml_tensor* op, long first_row, long end_row, long tok
         for (long i = 0; i < kSums; i += kLanes) store(totals + i, sum_each(sums + i));
         for (long t = 0; t < kTokens; t++)
             for (long r = 0; r < std::min(kHeight, end_row - row); r++)
-                static_cast<float*>(op->data)[(token + t) * rows + row + r] = totals[t * kHeight + r];
+                static_cast<float*>(op->data)[(token + t) * rows + row + r] =
+                    totals[t * kHeight + r];
     }
     ahead = next;
 }
@@ -163,11 +168,13 @@ void multiply_few(const Thread& thread, ggml_tensor* op) {
     const long tokens = ggml_nrows(op->src[1]), passes = ceil_div(tokens, 4);
     for_each_task(thread, op->src[0], kRows / 2, [&](long row, long end, uintptr_t next) {
         Prefetch ahead{next, ceil_div(2 * kLanes * kTileSums / 4, passes)};
-        for (long token = 0; token < tokens; token += 4) switch (tokens - token) {
-            case 1: multiply_rows<Format, 1>(op, row, end, token, ahead); break;
-            case 2: multiply_rows<Format, 2>(op, row, end, token, ahead); break;
-            case 3: multiply_rows<Format, 3>(op, row, end, token, ahead); break;
-            default: multiply_rows<Format, 4>(op, row, end, token, ahead);
+        for (long token = 0; token < tokens; token += 4) {
+            switch (tokens - token) {
+                case 1: multiply_rows<Format, 1>(op, row, end, token, ahead); break;
+                case 2: multiply_rows<Format, 2>(op, row, end, token, ahead); break;
+                case 3: multiply_rows<Format, 3>(op, row, end, token, ahead); break;
+                default: multiply_rows<Format, 4>(op, row, end, token, ahead);
+            }
         }
     });
 }
@@ -178,10 +185,11 @@ bool covers_matmul(const ggml_tensor* op) {
     const ggml_tensor *weights = op->src[0], *input = op->src[1];
     // ggml has instructions of its own for other processors, and multiplies quantized weights as
     // integers. Both are left to it.
-    return op->op == GGML_OP_MUL_MAT && kLanes >= 8 && 
+    return op->op == GGML_OP_MUL_MAT && kLanes >= 8 &&
            (weights->type == GGML_TYPE_F16 || weights->type == GGML_TYPE_BF16) &&
-           weights->op == GGML_OP_NONE && ggml_is_matrix(weights) && ggml_is_contiguous(weights) &&
-           input->type == GGML_TYPE_F32 && ggml_is_contiguous(input) && ggml_is_contiguous(op);
+           weights->op == GGML_OP_NONE && !weights->extra && ggml_is_matrix(weights) &&
+           ggml_is_contiguous(weights) && input->type == GGML_TYPE_F32 &&
+           ggml_is_contiguous(input) && ggml_is_contiguous(op);
 }
 
 size_t matmul_shared_bytes(const ggml_tensor* op) {
@@ -191,7 +199,8 @@ size_t matmul_shared_bytes(const ggml_tensor* op) {
 
 void compute_matmul(const Thread& thread, ggml_tensor* op) {
     if (ggml_nrows(op->src[1]) <= kFewTokens && op->src[0]->ne[0] % kLanes == 0)
-        return op->src[0]->type == GGML_TYPE_F16 ? multiply_few<F16>(thread, op) : multiply_few<BF16>(thread, op);
+        return op->src[0]->type == GGML_TYPE_F16 ? multiply_few<F16>(thread, op)
+                                                 : multiply_few<BF16>(thread, op);
 #if BATCHMILL_AVX512 && defined(__AVX512BF16__)
     if (op->src[0]->type == GGML_TYPE_BF16 && op->src[0]->ne[0] % (2 * kLanes) == 0)
         return multiply<Pairs>(thread, op);

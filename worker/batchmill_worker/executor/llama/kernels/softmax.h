@@ -15,8 +15,9 @@ namespace batchmill {
 // Queries are numbered by KV head, then token, then head within the group.
 class Softmax {
   public:
-    float *queries;  // scaled, so that the weight of a cell is 2 to the power of its score
-    float *highest, *total, *output;  // each query's highest score, sum of weights, and weighted sum
+    float* queries;  // scaled, so that the weight of a cell is 2 to the power of its score
+    float *highest, *total,
+        *output;  // each query's highest score, sum of weights, and weighted sum
 
     void reset(const Cache& keys, const Cache& values, long kv_heads, long group, long tokens) {
         keys_ = &keys, values_ = &values, kv_heads_ = kv_heads, group_ = group, tokens_ = tokens;
@@ -37,8 +38,8 @@ class Softmax {
         const Cache &keys = *keys_, &values = *values_;
         const long count = tokens_ * group_, width = round_up(count, kLanes);
         const long vectors = width / kLanes, state = (keys.size + values.size + 2) * width;
-        float* const across = scratch.reserve(
-            state + kCells * (width + std::max(keys.padded, values.padded)));
+        float* const across =
+            scratch.reserve(state + kCells * (width + std::max(keys.padded, values.padded)));
         float *sums = across + keys.size * width, *tops = sums + values.size * width;
         float *totals = tops + width, *scores = totals + width, *rows = scores + kCells * width;
         for (long head = 0; head < kv_heads_ && cells.count; head++) {
@@ -49,8 +50,9 @@ class Softmax {
             for (long start = 0; start < cells.count; start += kCells) {
                 const Cells block = cells.from(start, kCells);
                 keys.read(block, head, rows, values, block);
-                Gemm<long, Fixed<1>>{rows, keys.padded, {}, across, width, scores, width, keys.size,
-                                     false}.run(block.count, vectors);
+                Gemm<long, Fixed<1>>{rows,   keys.padded, {},        across, width,
+                                     scores, width,       keys.size, false}
+                    .run(block.count, vectors);
                 for (long lane = 0; lane < width; lane += kLanes) {
                     const Vec old = load(tops + lane);
                     Vec top = old, sum = {};
@@ -68,8 +70,9 @@ class Softmax {
                         store(sums + d * width + lane, load(sums + d * width + lane) * shrink);
                 }
                 values.read(block, head, rows, keys, cells.from(start + kCells, kCells));
-                Gemm<Fixed<1>, long>{rows, {}, values.padded, scores, width, sums, width,
-                                     block.count, true}.run(values.size, vectors);
+                Gemm<Fixed<1>, long>{rows, {},    values.padded, scores, width,
+                                     sums, width, block.count,   true}
+                    .run(values.size, vectors);
             }
             std::copy_n(tops, count, highest + first);
             std::copy_n(totals, count, total + first);
@@ -82,8 +85,8 @@ class Softmax {
     void attend_alone(long token, Cells cells, Buffer& scratch) {
         const Cache &keys = *keys_, &values = *values_;
         const long heads = kv_heads_ * group_;
-        float* const scores = scratch.reserve(
-            heads * kAloneBlock + kAloneRun * std::max(keys.padded, values.padded));
+        float* const scores =
+            scratch.reserve(heads * kAloneBlock + kAloneRun * std::max(keys.padded, values.padded));
         float* const rows = scores + heads * kAloneBlock;
         for (long start = 0; start < cells.count; start += kAloneBlock) {
             const Cells block = cells.from(start, kAloneBlock);
@@ -123,7 +126,8 @@ class Softmax {
         for (long i = 0; i < kv_heads_ * tokens_ * group_; i++) {
             if (other.total[i] == 0) continue;
             const float top = std::max(highest[i], other.highest[i]);
-            const float own = std::exp2(highest[i] - top), their = std::exp2(other.highest[i] - top);
+            const float own = std::exp2(highest[i] - top),
+                        their = std::exp2(other.highest[i] - top);
             highest[i] = top;
             total[i] = total[i] * own + other.total[i] * their;
             for (long d = i * size; d < (i + 1) * size; d++)
@@ -159,7 +163,8 @@ class Softmax {
         if (top != highest[query]) {
             const Vec shrink = exp2(splat(highest[query] - top));
             float* sum = output + query * values_->padded;
-            for (long d = 0; d < values_->padded; d += kLanes) store(sum + d, load(sum + d) * shrink);
+            for (long d = 0; d < values_->padded; d += kLanes)
+                store(sum + d, load(sum + d) * shrink);
             highest[query] = top;
             total[query] *= shrink[0];
         }
