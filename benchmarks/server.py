@@ -15,7 +15,7 @@ from functools import partial
 from pathlib import Path
 
 from batchmill import Request
-from batchmill_worker.executor.llama.bindings import detect_gpus
+from batchmill_worker.executor.llama.devices import detect_gpus
 from batchmill_worker.executor.llama.machine import usable_cores
 from benchmarks.engines import Run, body_of
 from tests.support.servers import free_port

@@ -15,7 +15,7 @@ from functools import partial
 from pathlib import Path
 
 from batchmill.request import budget_of
-from batchmill_worker.executor.llama import bindings
+from batchmill_worker.executor.llama.devices import detect_gpus
 from batchmill_worker.executor.llama.machine import usable_cores
 from batchmill_worker.models import resolve_model
 from benchmarks import chart, engines, limits, openvino_peer, workloads
@@ -54,7 +54,7 @@ def parse_arguments() -> argparse.Namespace:
 
 
 def hardware() -> str:
-    return " + ".join(gpu.name for gpu in bindings.detect_gpus()) or f"{usable_cores()} CPU cores"
+    return " + ".join(gpu.name for gpu in detect_gpus()) or f"{usable_cores()} CPU cores"
 
 
 def best_of(peer: Server | OpenVino, work: list, file: Path, kept: Path | None):

@@ -7,6 +7,7 @@ from hypothesis import HealthCheck, settings
 from batchmill import Client
 from batchmill.store.db.database import Database
 from batchmill_worker.executor.llama import bindings
+from batchmill_worker.executor.llama.kernels import build
 from tests.support.commands import Shell
 from tests.support.servers import PostgresServer, RedisServer
 from tests.support.tiny_models import write_random_model
@@ -15,6 +16,11 @@ settings.register_profile(
     "seeded", derandomize=True, deadline=None, suppress_health_check=[HealthCheck.too_slow]
 )
 settings.load_profile("seeded")
+
+
+def pytest_sessionstart():
+    # Compiled here, or the first workers' tests would wait for it against their deadlines.
+    build.prepare()
 
 
 @pytest.hookimpl(tryfirst=True)

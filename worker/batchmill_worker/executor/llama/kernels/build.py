@@ -130,7 +130,8 @@ def _run(
         timeout=timeout,
     )
     if code := done.returncode:
-        lines = done.stdout.splitlines() or [signal.strsignal(-code) if code < 0 else "no message"]
-        cause = next((line for line in lines if "error" in str(line).lower()), lines[0])
+        how = signal.strsignal(-code) if code < 0 else None
+        lines = done.stdout.splitlines() or [how or f"exit status {code}"]
+        cause = next((line for line in lines if "error" in line.lower()), lines[0])
         raise KernelError(f"{what} failed: {cause}")
     return done.stdout
