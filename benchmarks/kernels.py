@@ -9,6 +9,7 @@ from contextlib import closing
 
 from batchmill_worker.executor.backend import Chunk
 from batchmill_worker.executor.llama import bindings
+from batchmill_worker.executor.llama.context import Context
 from batchmill_worker.executor.llama.kernels import build
 from batchmill_worker.executor.llama.library import lib
 from batchmill_worker.executor.llama.machine import usable_cores
@@ -30,7 +31,7 @@ def tokens(count: int) -> list[int]:
     return random.Random(count).choices(range(300, 30_000), k=count)
 
 
-def copy_cells(context: bindings.Context, targets: range) -> None:
+def copy_cells(context: Context, targets: range) -> None:
     """Each gets cells of its own with slot 0's contents, far faster than by computing them."""
     handle = context._handle
     state = (ctypes.c_uint8 * lib.llama_state_seq_get_size(handle, 0))()
@@ -39,7 +40,7 @@ def copy_cells(context: bindings.Context, targets: range) -> None:
         assert lib.llama_state_seq_set_data(handle, state, len(state), slot)
 
 
-def milliseconds(context: bindings.Context, chunks: list[Chunk], library) -> list[float]:
+def milliseconds(context: Context, chunks: list[Chunk], library) -> list[float]:
     """The medians with and without the kernels, which take turns."""
     times = {library: [], None: []}
     for _ in range(_REPEAT):
@@ -55,7 +56,7 @@ def milliseconds(context: bindings.Context, chunks: list[Chunk], library) -> lis
 
 def measure(model: bindings.Model, depth: int, kv_type: str, library) -> None:
     sizes = Sizes(_SLOTS, depth + 128, _SLOTS * (depth + 8), usable_cores(), kv_type=kv_type)
-    with closing(bindings.Context(model, sizes)) as context:
+    with closing(Context(model, sizes)) as context:
         bindings.use_kernels(library)
         for start in range(0, depth, sizes.batch_size):
             context.decode([Chunk(0, start, tokens(min(sizes.batch_size, depth - start)), 0)])

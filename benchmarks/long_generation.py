@@ -13,7 +13,7 @@ import numpy as np
 
 from batchmill import Request
 from batchmill.attempt import Assignment
-from batchmill_worker.executor.llama import bindings
+from batchmill_worker.executor.llama.context import Context
 from batchmill_worker.executor.process import set_up
 from batchmill_worker.protocol import Options, Setup
 from tests.support.tiny_models import Vocab, write_random_model
@@ -34,7 +34,7 @@ def main() -> None:
     request = Request(prompt="a", max_tokens=tokens, ignore_eos=True, stop=["never written"])
     engine.add(intake.prepare([Assignment("job", 1, request.model_dump_json(), 0)]).jobs)
 
-    vocabulary, inside, decode = len(Vocab().entries), 0.0, bindings.Context.decode
+    vocabulary, inside, decode = len(Vocab().entries), 0.0, Context.decode
 
     def timed(context, chunks):
         nonlocal inside
@@ -44,7 +44,7 @@ def main() -> None:
         inside += time.perf_counter() - start
         return rows
 
-    bindings.Context.decode = timed
+    Context.decode = timed
     window = tokens // WINDOWS
     print("up to token  µs decoding  µs outside")
     steps = 0

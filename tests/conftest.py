@@ -6,7 +6,7 @@ from hypothesis import HealthCheck, settings
 
 from batchmill import Client
 from batchmill.store.db.database import Database
-from batchmill_worker.executor.llama import bindings
+from batchmill_worker.executor.llama.context import Context
 from batchmill_worker.executor.llama.kernels import build
 from tests.support.commands import Shell
 from tests.support.servers import PostgresServer, RedisServer
@@ -113,11 +113,11 @@ def fleet(postgres_url, broker_url, tmp_path):
 @pytest.fixture
 def steps(monkeypatch):
     """The number of tokens in each step that llama.cpp is given."""
-    sizes, decode = [], bindings.Context.decode
+    sizes, decode = [], Context.decode
 
     def counting(context, chunks):
         sizes.append(sum(len(chunk.tokens) for chunk in chunks))
         return decode(context, chunks)
 
-    monkeypatch.setattr(bindings.Context, "decode", counting)
+    monkeypatch.setattr(Context, "decode", counting)
     return sizes

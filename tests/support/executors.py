@@ -7,9 +7,12 @@ import numpy as np
 from batchmill.attempt import Assignment
 from batchmill.request import parse_request
 from batchmill_worker.executor.backend import Chunk
-from batchmill_worker.executor.llama import bindings, memory
+from batchmill_worker.executor.llama import bindings, library, memory
+from batchmill_worker.executor.llama.context import Context
+from batchmill_worker.executor.llama.device.graph import Graph
 from batchmill_worker.executor.llama.weights import Placement, Weights
 from batchmill_worker.executor.process import set_up
+from batchmill_worker.executor.scheduling.admission_groups import AdmissionGroups
 from batchmill_worker.protocol import Options, Setup, Sizes
 
 
@@ -19,11 +22,22 @@ def assignment(request, job_id="job", **defaults):
     return Assignment(job_id, 1, parsed.model_dump_json(), parsed.seed or 0)
 
 
+def cpu_graph():
+    library.start()
+    return Graph(library.native.ggml_backend_dev_get(library.native.ggml_backend_dev_count() - 1))
+
+
 class Executor:
     def __init__(self, model_path, **options):
         setup = Setup(model_path, Options(**{"parallel": 4, "threads": 1, **options}))
         self.ready, self.intake, self.engine = set_up(setup)
         self.most_running = 0
+
+    def sampling_as_a_gpu(self):
+        """Steps of nine or more rows are sampled by ggml, and each step is started ahead."""
+        self.engine._backend.keep_logits(cpu_graph())
+        self.engine.scheduler._groups = AdmissionGroups(self.ready.sizes.parallel, enabled=True)
+        return self
 
     def run(self, requests, **defaults):
         """The outcomes, in the order of `requests`."""
@@ -73,7 +87,7 @@ def logits_alone(model_path, tokens):
     """After each token, from a context that takes them one by one and holds nothing else."""
     with closing(bindings.Model(model_path)) as model:
         sizes = Sizes(parallel=1, context=2048, kv_cache=2048, threads=1)
-        with closing(bindings.Context(model, sizes)) as context:
+        with closing(Context(model, sizes)) as context:
             steps = (Chunk(0, position, [token], 1) for position, token in enumerate(tokens))
             return np.array([context.decode([chunk])[0].copy() for chunk in steps], np.float64)
 

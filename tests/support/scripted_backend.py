@@ -2,6 +2,7 @@
 
 from array import array
 from threading import Event
+from types import SimpleNamespace
 from zlib import crc32
 
 import numpy as np
@@ -29,7 +30,8 @@ class Cell:
 
 
 class ScriptedBackend:
-    def __init__(self, slots, cells, batch_size=8, *, shares=True):
+    def __init__(self, slots, cells, batch_size=8, *, shares=True, returns_early=False):
+        self.returns_early = returns_early
         self.batch_size = self.max_outputs = batch_size
         self.slots, self.cells, self.has_state = slots, cells, not shares
         self.held = [[] for _ in range(slots)]
@@ -58,7 +60,8 @@ class ScriptedBackend:
             self.longest = max(self.longest, len(slot))
             for end in range(len(slot) - chunk.outputs, len(slot)):
                 chosen.append(next_token(cell.token for cell in slot[: end + 1]))
-        return np.eye(VOCABULARY, dtype=np.float32)[chosen]
+        logits = np.eye(VOCABULARY, dtype=np.float32)[chosen]
+        return SimpleNamespace(fetch=lambda _: logits) if self.returns_early and chosen else logits
 
     def has_prefix(self, slot):
         return not self.has_state and bool(self.held[slot])

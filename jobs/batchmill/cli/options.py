@@ -137,7 +137,7 @@ executor_options = _group(
         "kernels": click.option(
             "--kernels/--no-kernels",
             default=None,
-            help="On a CPU, use batchmill's own attention and matrix kernels. [default: on]",
+            help="Use batchmill's own CPU kernels, and its sampling on a GPU. [default: on]",
         ),
         "chat_template": chat_template,
     },

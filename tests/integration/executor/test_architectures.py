@@ -6,6 +6,7 @@ from contextlib import closing
 import pytest
 
 from batchmill_worker.executor.llama import bindings
+from batchmill_worker.executor.llama.context import Context
 from batchmill_worker.executor.scheduling import speculation
 from batchmill_worker.protocol import Sizes
 from tests.support.architectures import WINDOW, WRITERS
@@ -96,7 +97,7 @@ def test_only_a_recurrent_state_takes_memory_for_each_sequence(model):
 def test_a_dry_run_foretells_the_memory_that_is_then_taken(model):
     sizes = {"parallel": 5, "kv_cache": 3000}
     with closing(bindings.Model(model)) as loaded:
-        real = bindings.Context(loaded, Sizes(context=2, threads=1, **sizes))
+        real = Context(loaded, Sizes(context=2, threads=1, **sizes))
         with closing(real):
             assert dry_run(model, **sizes)[1:] == pytest.approx(real.memory_use()[0][1:], rel=0.05)
 

@@ -9,6 +9,7 @@ import pytest
 
 from batchmill_worker.executor.backend import Chunk
 from batchmill_worker.executor.llama import bindings
+from batchmill_worker.executor.llama.context import Context
 from batchmill_worker.executor.llama.kernels import build
 from batchmill_worker.protocol import Sizes
 from tests.support.executors import Executor
@@ -54,7 +55,7 @@ def test_a_model_gives_the_same_logits_with_and_without_them(tmp_path, kv_type):
         sizes = Sizes(9, 1024, 1024, threads=2, kv_type=kv_type)
         with (
             closing(bindings.Model(path)) as model,
-            closing(bindings.Context(model, sizes)) as context,
+            closing(Context(model, sizes)) as context,
         ):
             rows = [context.decode([Chunk(0, 0, tokens[:300], 20)]).copy()]
             for slot in range(1, 9):

@@ -4,6 +4,7 @@ import pytest
 
 from batchmill_worker.executor.errors import SetupError
 from batchmill_worker.executor.llama import bindings, library, machine
+from batchmill_worker.executor.llama.context import Context
 from batchmill_worker.executor.llama.library import lib, native
 from tests.integration.executor.test_architectures import STEM, letters, run_and_check
 from tests.support.architectures import WINDOW, write_deepseek2, write_gemma3
@@ -44,13 +45,13 @@ def test_windows_are_short_only_when_memory_is(gemma, monkeypatch):
 
 def test_short_windows_change_no_reply_even_when_shared_cells_fill_them(gemma, monkeypatch):
     """llama.cpp reuses no cell that two sequences hold, however far behind their windows it is."""
-    refusals, decode = [], bindings.Context.decode
+    refusals, decode = [], Context.decode
 
     def watching(context, chunks):
         refusals.append((logits := decode(context, chunks)) is None)
         return logits
 
-    monkeypatch.setattr(bindings.Context, "decode", watching)
+    monkeypatch.setattr(Context, "decode", watching)
     executor = Executor(gemma, parallel=6, batch_size=32, kv_cache=2048, full_windows=False)
     # The windows get 256 cells in all.
     stems = ["<s>" + letters(n, length) for n, length in enumerate([110, 120, 100, 300])]

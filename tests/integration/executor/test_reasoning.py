@@ -53,7 +53,7 @@ class Speaker:
             logits = np.zeros(len(self.vocab.entries), np.float32)
             logits[token] = 9
             prepared.generations[0].prepare(logits)
-            prepared.generations[0].advance(int(logits.argmax()), logits)
+            prepared.generations[0].advance(int(logits.argmax()))
             checkpoints += prepared.checkpoints()
             if prepared.is_done:
                 break

@@ -51,7 +51,7 @@ def expected_distribution(temperature=1, top_k=0, top_p=1, min_p=0, logit_bias=N
 )
 @pytest.mark.parametrize("trials", [128, 8], ids=["usual", "often-by-a-full-pass"])
 def test_tokens_follow_the_distribution_that_the_fields_define(fields, trials, monkeypatch):
-    monkeypatch.setattr(distribution, "_TRIALS", trials)
+    monkeypatch.setattr(distribution, "TRIALS", trials)
     draws = 4000
     counts, expected = Counter(tokens(range(draws), **fields)), expected_distribution(**fields)
     assert counts.keys() <= expected.keys()

@@ -30,7 +30,7 @@ def drain(engine):
     return outcomes
 
 
-@pytest.mark.parametrize("seed", range(120))
+@pytest.mark.parametrize("seed", range(200))
 def test_every_job_gets_its_own_reply_and_no_cell_leaks(seed):
     pick = random.Random(seed)
     cells = pick.choice([60, 100, 200, 400])
@@ -46,6 +46,7 @@ def test_every_job_gets_its_own_reply_and_no_cell_leaks(seed):
         shares=shares,
         spare=spare,
         drafts=seed % 3 > 0,
+        returns_early=seed % 2 > 0,
     )
     stems = [pick.choices(range(1, 4), k=pick.randint(1, 35)) for _ in range(3)]
     expected, makers, saved, outcomes, thrown_away = {}, {}, {}, [], 0
@@ -134,6 +135,27 @@ def test_a_freed_slot_is_filled_while_the_others_go_on():
     budgets = [50, 2, 2, 2]
     engine.add(job(n, [1], context=99, max_tokens=b) for n, b in enumerate(budgets))
     assert [outcome.job_id for outcome in drain(engine)] == ["1", "2", "3", "0"]
+
+
+def test_a_gpu_has_its_next_step_before_this_ones_text_is_made():
+    backend, engine = make(2, 1000, returns_early=True)
+    engine.add(job(n, [n + 1], context=99, max_tokens=3 + n) for n in range(2))
+    engine.step()
+    assert (backend.steps, engine.generated_tokens) == ([[1, 1]] * 2, 2)
+    drain(engine)
+    assert backend.steps == [[1, 1]] * 3 + [[1]]
+
+
+@pytest.mark.parametrize("priority", [0, 1])
+def test_running_ahead_keeps_no_job_from_a_slot_that_it_is_due(priority):
+    _, engine = make(2, 1000, returns_early=True)
+    engine.add(
+        job(n, [n + 1], context=99, max_tokens=b) for n, b in enumerate([90, 9 + 80 * priority])
+    )
+    engine.step()
+    engine.add([job("late", [9], context=99, max_tokens=1, priority=priority)])
+    ended = [outcome.job_id for _ in range(3 if priority else 11) for outcome in engine.step()]
+    assert ended[-1] == "late"
 
 
 def test_admitting_in_groups_takes_fewer_steps_and_changes_no_reply():

@@ -23,6 +23,13 @@ class Chunk:
     """How many of the last tokens need their logits."""
 
 
+class PendingLogits(Protocol):
+    """The logits of a step that a device may still be computing."""
+
+    def fetch(self, rows: Sequence[int]) -> Logits:
+        """Wait for the step. Only these rows, which must ascend, are sure to be filled."""
+
+
 class Backend(Protocol):
     """A KV cache of cells, which numbered slots can share."""
 
@@ -38,7 +45,7 @@ class Backend(Protocol):
     has_state: bool
     """Whether a slot holds a recurrent state, which cannot be wound back."""
 
-    def decode(self, chunks: list[Chunk]) -> Logits | None:
+    def decode(self, chunks: list[Chunk]) -> Logits | PendingLogits | None:
         """A row of logits for each of the chunks' outputs, valid until the next call.
 
         `None` means that the cache has no room, and that nothing has changed.

@@ -1,12 +1,21 @@
-"""One step: schedule, decode, sample."""
+"""One step: schedule, decode, sample.
+
+A GPU computes by itself, so it is given its next step as soon as the tokens are drawn. Text, stops,
+outcomes and checkpoints are then done while it works. A sequence that turns out to have ended has
+one token computed for nothing.
+"""
 
 from collections.abc import Collection, Iterable
 
+import numpy as np
+
 from batchmill.attempt import AttemptKey, Checkpoint, Outcome
-from batchmill_worker.executor.backend import Backend, Logits
+from batchmill_worker.executor.backend import Backend, Logits, PendingLogits
+from batchmill_worker.executor.closing import ClosingJobs
+from batchmill_worker.executor.drawing import draw_tokens
 from batchmill_worker.executor.errors import JobError
 from batchmill_worker.executor.job import Job
-from batchmill_worker.executor.sampling.sampler import Draw, Sampler
+from batchmill_worker.executor.sampling.sampler import Sampler
 from batchmill_worker.executor.scheduling.prefix_cache import PrefixCache
 from batchmill_worker.executor.scheduling.scheduler import Scheduler
 from batchmill_worker.executor.scheduling.sequence import Sequence
@@ -41,6 +50,8 @@ class Engine:
         self.jobs: dict[AttemptKey, Job] = {}
         self.generated_tokens = 0
         self._ended: list[Outcome] = []
+        self._closing = ClosingJobs(most=sizes.parallel // 4)
+        self._started: tuple[Step, Logits | PendingLogits] | None = None
 
     def add(self, jobs: Iterable[Job]) -> None:
         for job in jobs:
@@ -50,20 +61,24 @@ class Engine:
     def step(self) -> list[Outcome]:
         """Returns the jobs that ended. Call it only while there are jobs."""
         self._ended = []
-        step = self.scheduler.schedule()
-        while (logits := self._backend.decode(step.chunks)) is None:
-            step = self.scheduler.reschedule(step)
-        self.scheduler.mark_computed(step.counts)
-        rows = self._assign_rows(step, logits)
-        self._sample(step, rows, logits)
-        self._finish_ended(rows)
+        is_pending = False
+        if self._started or self.scheduler.running or self.scheduler.waiting:
+            step, logits = self._started or self._start()
+            self._started, is_pending = None, not isinstance(logits, np.ndarray)
+            rows = self._assign_rows(step, logits)
+            self._sample(step, rows, logits)
+            self._finish_ended(rows)
+        for job, outcome in self._closing.work(in_a_hurry=is_pending):
+            self._forget(job)
+            self._ended.append(outcome)
         return self._ended
 
     def checkpoints(self) -> list[Checkpoint]:
         return [checkpoint for job in self.jobs.values() for checkpoint in job.checkpoints()]
 
     def without_slot(self) -> list[AttemptKey]:
-        return list(self.jobs.keys() - {sequence.job.key for sequence in self.scheduler.running})
+        placed = [*(sequence.job for sequence in self.scheduler.running), *self._closing.jobs]
+        return list(self.jobs.keys() - {job.key for job in placed})
 
     def withdraw(self, keys: Collection[AttemptKey]) -> tuple[list[Checkpoint], list[AttemptKey]]:
         """Remove these jobs. Returns their last checkpoints, and which of them were here."""
@@ -73,7 +88,18 @@ class Engine:
             self._forget(job)
         return [new for job in leaving for new in job.checkpoints()], [job.key for job in leaving]
 
-    def _assign_rows(self, step: Step, logits: Logits) -> _Rows:
+    def _start(self) -> tuple[Step, Logits | PendingLogits]:
+        step = self.scheduler.schedule()
+        while (logits := self._backend.decode(step.chunks)) is None:
+            step = self.scheduler.reschedule(step)
+        self.scheduler.mark_computed(step.counts)
+        # These steps have several rows for a sequence, and are sampled here.
+        needs_all = step.drafts or any(s.job.needs_prompt_logprobs for s, _ in step.counts)
+        if needs_all and not isinstance(logits, np.ndarray):
+            logits = logits.fetch(range(sum(chunk.outputs for chunk in step.chunks)))
+        return step, logits
+
+    def _assign_rows(self, step: Step, logits: Logits | PendingLogits) -> _Rows:
         """Find the sequence that samples from each row of logits, not counting draft tokens' rows.
 
         A job that wants its prompt's logprobs has a row for each token, and takes them here.
@@ -82,6 +108,7 @@ class Engine:
         for (sequence, _), chunk in zip(step.counts, step.chunks, strict=True):
             count = chunk.outputs - step.draft_length
             if sequence.job.needs_prompt_logprobs and sequence.slot >= 0:
+                assert isinstance(logits, np.ndarray)
                 self._record_prompt_logprobs(sequence, logits[len(rows) : len(rows) + count])
             if count:
                 rows += [None] * (count - 1) + [None if sequence.pending else sequence]
@@ -94,8 +121,11 @@ class Engine:
         except JobError as error:
             self._fail(sequence.job, error)
 
-    def _sample(self, step: Step, rows: _Rows, logits: Logits) -> None:
+    def _sample(self, step: Step, rows: _Rows, logits: Logits | PendingLogits) -> None:
         """Give each sequence one token, and one more for each draft token that proves right."""
+        if not isinstance(logits, np.ndarray):
+            self._sample_once(rows, logits, self.scheduler.schedule_ahead())
+            return
         stride = 1 + step.draft_length
         self._sample_once(rows, logits[::stride])
         for position in range(1, stride):
@@ -113,30 +143,37 @@ class Engine:
                 if sequence.slot >= 0:
                     self._backend.truncate(sequence.slot, sequence.computed)
 
-    def _sample_once(self, rows: _Rows, logits: Logits) -> None:
-        draws: list[Draw | None] = [None] * len(rows)
-        for row, sequence in enumerate(rows):
-            if sequence and sequence.generation and sequence.slot >= 0:
-                try:
-                    draws[row] = sequence.generation.prepare(logits[row])
-                except JobError as error:
-                    self._fail(sequence.job, error)
-        tokens = self._sampler.sample(logits, draws)
-        for row, sequence in enumerate(rows):
+    def _sample_once(
+        self, rows: _Rows, logits: Logits | PendingLogits, following: Step | None = None
+    ) -> None:
+        sequences = {row: s for row, s in enumerate(rows) if s and s.generation and s.slot >= 0}
+        generations = {row: s.generation for row, s in sequences.items() if s.generation}
+        row_of = {sequence: row for row, sequence in sequences.items()}
+        tokens, errors = draw_tokens(self._sampler, logits, generations)
+        if following and not errors:
+            for (sequence, _), chunk in zip(following.counts, following.chunks, strict=True):
+                chunk.tokens = (tokens[row_of[sequence]],)
+            if (started := self._backend.decode(following.chunks)) is not None:
+                self.scheduler.mark_computed(following.counts)
+                self._started = following, started
+        for row, sequence in sequences.items():
             # It has lost its slot if another choice of its job has just failed.
-            if sequence and (generation := sequence.generation) and sequence.slot >= 0:
-                try:
-                    self.generated_tokens += generation.advance(tokens[row], logits[row])
-                    sequence.sync_tokens()
-                except JobError as error:
-                    self._fail(sequence.job, error)
+            if sequence.slot < 0:
+                continue
+            try:
+                if row in errors:
+                    raise errors[row]
+                self.generated_tokens += generations[row].advance(tokens[row])
+                sequence.sync_tokens()
+            except JobError as error:
+                self._fail(sequence.job, error)
 
     def _finish_ended(self, rows: _Rows) -> None:
         for sequence in rows:
             if sequence and sequence.has_ended and sequence.slot >= 0:
                 self.scheduler.finish(sequence)
                 if not self.scheduler.has_unfinished(sequence.job):
-                    self._ended.append(self._forget(sequence.job).outcome())
+                    self._closing.add(sequence.job)
 
     def _fail(self, job: Job, error: JobError) -> None:
         # The NaN may come from another job in the same step: attention masks that job's cells by
@@ -149,6 +186,7 @@ class Engine:
 
     def _forget(self, job: Job) -> Job:
         del self.jobs[job.key]
+        self._closing.jobs.pop(job, None)
         if not self.jobs:
             self._cache.check()
         return job

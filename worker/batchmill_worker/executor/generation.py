@@ -17,6 +17,7 @@ from batchmill_worker.executor.output.repetition import RepetitionGuard
 from batchmill_worker.executor.output.transcript import Transcript
 from batchmill_worker.executor.sampling.constraint import Constraint, keep_only
 from batchmill_worker.executor.sampling.logprobs import logprob_record
+from batchmill_worker.executor.sampling.on_device import DeviceDraw
 from batchmill_worker.executor.sampling.penalties import Penalties
 from batchmill_worker.executor.sampling.sampler import Draw, SamplingParams, check_finite
 
@@ -104,11 +105,22 @@ class Generation:
             self._restrict(self._constraint, logits)
         return params.filters, (params.seed, position)
 
-    def advance(self, token: int, logits: Logits) -> int:
+    def device_draw(self) -> DeviceDraw | None:
+        """What `prepare` would do, for a device to do. `None` if that takes more than a bias."""
+        if self._constraint or self._penalties or self.rules.top_logprobs is not None:
+            return None
+        position, params = len(self.tokens), self.params
+        if position < self.rules.min_tokens:
+            params = params.banning(self.rules.end_tokens)
+        return DeviceDraw(params.filters, (params.seed, position), params.biased, params.biases)
+
+    def check_drawn(self, logit: float) -> None:
+        if not math.isfinite(logit):
+            check_finite(float(logit), f" at token {len(self.tokens) + 1}")
+
+    def advance(self, token: int) -> int:
         """Add the sampled token and any forced tokens after it. Returns how many were added."""
         before = len(self.tokens)
-        if not math.isfinite(logit := logits[token]):
-            check_finite(float(logit), f" at token {before + 1}")
         if self._raw_logits is not None:
             self.logprobs += logprob_record(self._raw_logits, token, self.rules.top_logprobs or 0)
             self._raw_logits = None

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from array import array
+from collections.abc import Iterator
 from dataclasses import dataclass, replace
 
 from batchmill.attempt import AttemptKey, Checkpoint, Outcome, Reply
@@ -56,16 +57,25 @@ class Job:
     def outcome(self, error: Failure | None = None) -> Outcome:
         """A job that failed on the way keeps its text and usage, with no finish reason."""
         if error:
-            replies = [g.reply() for g in self.generations if g.tokens or not g.index]
-        else:
-            replies = [self._with_logprobs(generation) for generation in self.generations]
-        return Outcome(*self.key, tuple(replies), len(self.prompt), self.cached_tokens or 0, error)
+            return self._outcome(
+                [g.reply() for g in self.generations if g.tokens or not g.index], error
+            )
+        return next(filter(None, self.outcome_in_turns()))
 
-    def _with_logprobs(self, generation: Generation) -> Reply:
-        reply = generation.reply()
-        if self.logprobs_json is None:
-            return reply
-        logprobs = self.logprobs_json.format(
-            generation.tokens, generation.logprobs, generation.transcript
-        )
-        return replace(reply, logprobs=logprobs)
+    def outcome_in_turns(self) -> Iterator[Outcome | None]:
+        """`None` for each token whose logprobs have been written as JSON, and then the outcome."""
+        replies = []
+        for generation in self.generations:
+            reply, parts = generation.reply(), []
+            if self.logprobs_json:
+                for part in self.logprobs_json.format(
+                    generation.tokens, generation.logprobs, generation.transcript
+                ):
+                    parts.append(part)
+                    yield None
+                reply = replace(reply, logprobs="".join(parts))
+            replies.append(reply)
+        yield self._outcome(replies)
+
+    def _outcome(self, replies: list[Reply], error: Failure | None = None) -> Outcome:
+        return Outcome(*self.key, tuple(replies), len(self.prompt), self.cached_tokens or 0, error)

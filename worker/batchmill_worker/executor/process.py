@@ -19,7 +19,10 @@ from batchmill_worker.executor.errors import CUDA_ADVICE, SetupError
 from batchmill_worker.executor.intake import Intake, Prepared
 from batchmill_worker.executor.intake_queue import IntakeQueue
 from batchmill_worker.executor.llama import bindings, devices, library, loading
+from batchmill_worker.executor.llama.context import Context
+from batchmill_worker.executor.llama.device.graph import Graph
 from batchmill_worker.executor.llama.kernels import build
+from batchmill_worker.executor.sampling import on_device
 from batchmill_worker.protocol import (
     Inspection,
     Installation,
@@ -50,6 +53,8 @@ def set_up(setup: Setup) -> tuple[Ready, Intake, Engine]:
     kernels, warnings = _load_kernels(preparing)
     context, sizes = loading.make_context(model, options)
     warnings += tuple(loading.device_warnings(model, context, sizes))
+    if options.kernels and context.can_keep_logits and model.on_gpu and not options.cpu_moe:
+        warnings += _sample_on(gpus[-1], context, model.vocabulary.size)
     engine = Engine(
         context,
         sizes,
@@ -78,6 +83,16 @@ def _load_kernels(
         advice = "they need a C++17 compiler, and --no-kernels silences this"
         return None, (f"running more slowly, without batchmill's CPU kernels ({error}); {advice}",)
     return target.name, ()
+
+
+def _sample_on(gpu: devices.Gpu, context: Context, vocabulary: int) -> tuple[str, ...]:
+    """Returns any warning."""
+    graph = Graph(gpu.handle)
+    if on_device.agrees_with_the_host(graph, vocabulary):
+        context.keep_logits(graph)
+        return ()
+    graph.close()
+    return ("sampling on the CPU, which is slower, since the GPU failed its check of sampling",)
 
 
 def _check_gpus(wanted: int, found: int) -> None:

@@ -1,27 +1,16 @@
 """A model's vocabulary, and the context that computes its steps, on llama.cpp."""
 
 import ctypes
-import threading
 from array import array
 from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
 
-import numpy as np
-
-from batchmill_worker.executor.backend import Chunk, Logits
 from batchmill_worker.executor.errors import SetupError
 from batchmill_worker.executor.llama import library
-from batchmill_worker.executor.llama.context_params import context_params, open_context
 from batchmill_worker.executor.llama.devices import detect_gpus
 from batchmill_worker.executor.llama.library import lib
-from batchmill_worker.executor.llama.memory import memory_use
 from batchmill_worker.executor.llama.weights import Placement, Weights
-from batchmill_worker.protocol import MemoryUse, Sizes
-
-_NO_ROOM = 1
-# The fixed cost of a step, in tokens. The GPU's figure is a cautious guess.
-_CPU_STEP_COST, _GPU_STEP_COST = 4, 16
 
 _kernels: ctypes.CDLL | None = None
 
@@ -144,73 +133,3 @@ class Model(Weights):
         self.vocabulary = Vocabulary(vocabulary)
         template = lib.llama_model_chat_template(self.handle, None)
         self.chat_template: str | None = template.decode(errors="replace") if template else None
-
-
-class Context:
-    """The `Backend` on llama.cpp: one unified KV cache, and one batch buffer."""
-
-    def __init__(self, model: Model, sizes: Sizes) -> None:
-        params = context_params(model, sizes)
-        self._gpus = model.placement.gpus
-        self.has_state = model.has_state
-        self.slots: int = params.n_seq_max
-        self.max_outputs: int = min(params.n_outputs_max, params.n_batch)
-        self._handle = open_context(model, sizes, params)
-        self.has_cell_lists = library.has_logged("Flash Attention over K/V rows enabled")
-        """Whether attention keeps to each sequence's own cells. Only the log tells."""
-        self._memory = lib.llama_get_memory(self._handle)
-        if not self._memory:
-            raise SetupError("it is an embedding model, and generates no text")
-        self._batch = lib.llama_batch_ext_init(self._handle)
-        self.step_cost = _GPU_STEP_COST if model.on_gpu else _CPU_STEP_COST
-        self.gil_free = threading.Event()
-        self._vocabulary_size = model.vocabulary.size
-        self.batch_size: int = lib.llama_n_batch(self._handle)
-        # A broken device or build must fail here, and not be blamed on one job after another.
-        self.decode([Chunk(0, 0, [0], outputs=0)])
-        lib.llama_synchronize(self._handle)
-        self.truncate(0, 0)
-
-    def decode(self, chunks: list[Chunk]) -> Logits | None:
-        batch, position, rows = self._batch, ctypes.c_int32(), 0
-        lib.llama_batch_ext_clear(batch)
-        for chunk in chunks:
-            for position.value, token in enumerate(chunk.tokens, chunk.start):
-                index = lib.llama_batch_ext_add_token(batch, chunk.slot, token)
-                lib.llama_batch_ext_set_pos(batch, index, position)
-            for output in range(index + 1 - chunk.outputs, index + 1):
-                lib.llama_batch_ext_set_output_logits(batch, output, True)
-            rows += chunk.outputs
-        library.clear_log()
-        self.gil_free.set()
-        code = lib.llama_process(self._handle, lib.LLAMA_PROCESS_TYPE_DECODE, batch)
-        # This is where a GPU is waited for.
-        logits = lib.llama_get_logits(self._handle) if rows and not code else None
-        self.gil_free.clear()
-        if code == _NO_ROOM:
-            return None
-        if code:
-            raise RuntimeError(f"llama.cpp failed to decode ({code}): {library.cause()}")
-        if logits is None:
-            return np.empty((0, self._vocabulary_size), np.float32)
-        return np.ctypeslib.as_array(logits, (rows, self._vocabulary_size))
-
-    def has_prefix(self, slot: int) -> bool:
-        # A recurrent state cannot be wound back, and a sliding window may have dropped cells.
-        return not self.has_state and lib.llama_memory_seq_pos_min(self._memory, slot) == 0
-
-    def share(self, source: int, target: int, length: int) -> None:
-        # A state is shared whole, and some architectures abort when given a range.
-        span = (-1, -1) if self.has_state else (0, length)
-        lib.llama_memory_seq_cp(self._memory, source, target, *span)
-
-    def truncate(self, slot: int, length: int) -> None:
-        if not lib.llama_memory_seq_rm(self._memory, slot, length, -1):
-            raise RuntimeError(f"llama.cpp cannot cut a sequence back to {length} tokens")
-
-    def memory_use(self) -> list[MemoryUse]:
-        return memory_use(self._handle, self._gpus)
-
-    def close(self) -> None:
-        lib.llama_batch_ext_free(self._batch)
-        lib.llama_free(self._handle)

@@ -14,6 +14,8 @@ lib: Any = llama_cpp
 # For what the binding lacks. Looked up through libllama, ggml is the copy that llama.cpp uses.
 # The binding's own `libggml` is another one when LLAMA_CPP_LIB_PATH is set.
 native: Any = ctypes.CDLL(lib.llama_cpp._lib._name)
+# The same, for short calls, which keep the GIL: getting it back can take 100 times as long.
+quick: Any = ctypes.PyDLL(native._name)
 
 _AbortCallback = ctypes.CFUNCTYPE(None, c_char_p)
 # The result, then the arguments.

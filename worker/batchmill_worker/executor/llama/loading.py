@@ -6,7 +6,8 @@ from functools import cache
 from pathlib import Path
 
 from batchmill_worker.executor.errors import OutOfMemoryError
-from batchmill_worker.executor.llama.bindings import Context, Model
+from batchmill_worker.executor.llama.bindings import Model
+from batchmill_worker.executor.llama.context import Context
 from batchmill_worker.executor.llama.devices import Gpu
 from batchmill_worker.executor.llama.machine import this_machine
 from batchmill_worker.executor.llama.memory import measure

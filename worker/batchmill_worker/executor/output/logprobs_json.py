@@ -7,6 +7,7 @@ import json
 from array import array
 from collections.abc import Callable, Collection, Iterable, Iterator
 from dataclasses import dataclass
+from itertools import chain
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -39,25 +40,27 @@ class LogprobsJson:
     echo: str
     prompt: PromptLogprobs | None
 
-    def format(self, tokens: array[int], records: bytearray, transcript: Transcript) -> str:
+    def format(
+        self, tokens: array[int], records: bytearray, transcript: Transcript
+    ) -> Iterator[str]:
+        """The JSON in parts, each the work of about one token, so that a caller can pause."""
         answer = self._answer_entries(tokens, records, transcript)
         if self.is_chat:
-            return _compact(self._chat(answer))
-        return _compact(self._completion([*self._prompt_entries(), *answer]))
+            return self._chat(answer)
+        return self._completion(chain(self._prompt_entries(), answer))
 
-    def _chat(self, entries: Iterable[_Entry]) -> dict[str, Any]:
+    def _chat(self, entries: Iterable[_Entry]) -> Iterator[str]:
         def describe(token: int, logprob: float | None) -> dict[str, Any]:
             piece = self.spell(token)
             return {"token": _name(piece), "logprob": logprob, "bytes": list(piece)}
 
-        content = [
-            describe(entry.token, entry.logprob)
-            | {"top_logprobs": [describe(*top) for top in entry.top]}
-            for entry in entries
-        ]
-        return {"content": content, "refusal": None}
+        yield '{"content":['
+        for index, entry in enumerate(entries):
+            tops = {"top_logprobs": [describe(*top) for top in entry.top]}
+            yield "," * bool(index) + _compact(describe(entry.token, entry.logprob) | tops)
+        yield '],"refusal":null}'
 
-    def _completion(self, entries: list[_Entry]) -> dict[str, Any]:
+    def _completion(self, entries: Iterable[_Entry]) -> Iterator[str]:
         def name(token: int) -> str:
             return _name(self.spell(token), "bytes:")
 
@@ -70,17 +73,21 @@ class LogprobsJson:
                 found.setdefault(name(token), logprob)
             return found
 
-        return {
-            "tokens": [name(entry.token) for entry in entries],
-            "token_logprobs": [entry.logprob for entry in entries],
-            "top_logprobs": [likeliest(entry) for entry in entries],
-            "text_offset": [entry.offset for entry in entries],
-        }
+        names, logprobs, tops, offsets = [], [], [], []
+        for entry in entries:
+            names.append(name(entry.token))
+            logprobs.append(entry.logprob)
+            tops.append(_compact(likeliest(entry)))
+            offsets.append(entry.offset)
+            yield ""
+        yield f'{{"tokens":{_compact(names)},"token_logprobs":{_compact(logprobs)},'
+        yield f'"top_logprobs":[{",".join(tops)}],"text_offset":{_compact(offsets)}}}'
 
     def _prompt_entries(self) -> Iterator[_Entry]:
         if self.prompt is None:
             return
-        records = [(None, []), *self._unpack(self.prompt.records)]
+        no_record: tuple[float | None, _Top] = (None, [])
+        records = chain([no_record], self._unpack(self.prompt.records))
         offsets = _offsets_in(self.echo, map(self.spell, self.prompt.tokens))
         for token, offset, record in zip(self.prompt.tokens, offsets, records, strict=True):
             yield _Entry(token, offset, *record)
@@ -89,23 +96,21 @@ class LogprobsJson:
         self, tokens: array[int], records: bytearray, transcript: Transcript
     ) -> Iterator[_Entry]:
         """Leaves out the reasoning, the end token, and tokens that a stop string removed."""
-        to_skip, shown = transcript.answer_start, []
+        to_skip, offset, end = transcript.answer_start, len(self.echo), len(transcript.text())
+        decoder = codecs.getincrementaldecoder("utf-8")("replace")
         for token, record in zip(tokens, self._unpack(records), strict=True):
             piece = self.pieces[token]
-            if piece[to_skip:] and token not in self.end_tokens:
-                shown.append((token, piece[to_skip:], record))
-            to_skip = max(0, to_skip - len(piece))
-        end = len(transcript.text())
-        offsets = _offsets((piece for _, piece, _ in shown), len(self.echo))
-        for (token, _, record), offset in zip(shown, offsets, strict=True):
-            if offset < end:
+            if piece[to_skip:] and token not in self.end_tokens and offset < end:
                 yield _Entry(token, offset, *record)
+                offset += len(decoder.decode(piece[to_skip:]))
+            to_skip = max(0, to_skip - len(piece))
 
     def _unpack(self, records: bytearray) -> Iterator[tuple[float | None, _Top]]:
         table = np.frombuffer(bytes(records), record_type(self.top))
-        columns = (table[name].tolist() for name in ("logprob", "tokens", "logprobs"))
-        for logprob, tokens, logprobs in zip(*columns, strict=True):
-            yield logprob, list(zip(tokens, logprobs, strict=True))
+        for logprob, tokens, logprobs in zip(
+            table["logprob"].tolist(), table["tokens"], table["logprobs"], strict=True
+        ):
+            yield logprob, list(zip(tokens.tolist(), logprobs.tolist(), strict=True))
 
 
 def _offsets_in(text: str, pieces: Iterable[bytes]) -> Iterator[int]:
@@ -118,13 +123,6 @@ def _offsets_in(text: str, pieces: Iterable[bytes]) -> Iterator[int]:
             offset += 1
         yield offset
         offset += len(part) * text.startswith(part, offset)
-
-
-def _offsets(pieces: Iterable[bytes], offset: int) -> Iterator[int]:
-    decoder = codecs.getincrementaldecoder("utf-8")("replace")
-    for piece in pieces:
-        yield offset
-        offset += len(decoder.decode(piece))
 
 
 def _name(piece: bytes, prefix: str = "") -> str:

@@ -14,13 +14,15 @@ from batchmill_worker.executor.backend import Logits, Tokens
 from batchmill_worker.executor.sampling.folded_logits import FoldedLogits, top_tokens
 
 # A trial succeeds with a chance of at least 1 / depth, so at most 2% of rows fail them all.
-_TRIALS = 128
+TRIALS = 128
 # Past this share of the columns, gathering them costs more than a pass over all.
 _FEW_COLUMNS = 1 / 4
 _BLOCK = 256
 
 RandomKey = tuple[int, int]
 """A seed and a token's position. A draw depends on nothing else, so resuming changes no reply."""
+_Limit = float | NDArray[np.float64]
+"""For all rows, or a column with one for each."""
 
 
 class Filters(NamedTuple):
@@ -59,12 +61,19 @@ def _weights(logits: Logits, top: Logits | float, filters: Filters) -> Logits:
 def _from_top(logits: Logits, filters: Filters, keys: Sequence[RandomKey]) -> Tokens:
     tokens, values = top_tokens(logits, filters.top_k)
     weights = _weights(values, values[:, :1], filters)
+    return among_top(tokens, weights, filters.top_p, filters.min_p, uniform(keys, 1))
+
+
+def among_top(
+    tokens: Tokens, weights: Logits, top_p: _Limit, min_p: _Limit, fractions: NDArray[np.float64]
+) -> Tokens:
+    """Each row's weights descend from 1."""
     ends = np.cumsum(weights, axis=1, dtype=np.float64)
-    kept = (ends - weights < filters.top_p * ends[:, -1:]) & (weights >= filters.min_p)
+    kept = (ends - weights < top_p * ends[:, -1:]) & (weights >= min_p)
     # Tokens of equal weight are kept or dropped together, as they are without top-k.
     kept = weights >= np.where(kept, weights, 1).min(axis=1, keepdims=True)
     total = np.where(kept, ends, 0).max(axis=1, keepdims=True)
-    places: Tokens = (ends <= uniform(keys, 1) * total).sum(axis=1)
+    places: Tokens = (ends <= fractions * total).sum(axis=1)
     return tokens[np.arange(len(tokens)), places]
 
 
@@ -74,9 +83,9 @@ def _from_all(logits: Logits, filters: Filters, keys: Sequence[RandomKey]) -> To
     tops = folded.maxima.max(axis=1, keepdims=True)
     bounds = _weights(folded.maxima, tops, filters)
     ends = np.cumsum(bounds, axis=1, dtype=np.float64)
-    fractions = uniform(keys, 2 * _TRIALS)
-    levels, depths = np.modf(fractions[:, _TRIALS:] * folded.depth)
-    targets = fractions[:, :_TRIALS] * ends[:, -1:]
+    fractions = uniform(keys, 2 * TRIALS)
+    levels, depths = np.modf(fractions[:, TRIALS:] * folded.depth)
+    targets = fractions[:, :TRIALS] * ends[:, -1:]
     places = np.array([e.searchsorted(t, side="right") for e, t in zip(ends, targets, strict=True)])
     places = np.minimum(places, folded.width - 1)
     proposed = places + depths.astype(np.intp) * folded.width

@@ -9,6 +9,12 @@ MAX_DEPTH = 32
 _COLUMNS_FOR_EACH = 32
 
 
+def fold_shape(size: int, most_depth: int = MAX_DEPTH) -> tuple[int, int]:
+    """The depth and width into which `size` logits are folded."""
+    width = -(-size // most_depth)
+    return -(-size // width), width
+
+
 class FoldedLogits:
     """Each row of `logits`, folded so that token `t` lies in column `t % width`.
 
@@ -18,9 +24,8 @@ class FoldedLogits:
     def __init__(self, logits: Logits, depth: int = MAX_DEPTH) -> None:
         self._logits = logits
         rows, self._size = logits.shape
-        self.width = -(-self._size // depth)
+        self.depth, self.width = fold_shape(self._size, depth)
         whole, rest = divmod(self._size, self.width)
-        self.depth = whole + bool(rest)
         self.maxima: Logits = logits[:, : self._size - rest].reshape(rows, whole, -1).max(axis=1)
         if rest:
             np.maximum(self.maxima[:, :rest], logits[:, -rest:], out=self.maxima[:, :rest])
@@ -46,7 +51,12 @@ def top_tokens(logits: Logits, count: int) -> tuple[Tokens, Logits]:
     values = np.array([folded.logits_of(row, own) for row, own in enumerate(tokens)])
     rows = np.arange(len(logits))[:, None]
     best = np.argpartition(values, -count)[:, -count:]
-    tokens, values = tokens[rows, best], values[rows, best]
-    order = np.lexsort((-tokens, values))[:, ::-1]
+    tokens, values = ranked(tokens[rows, best], values[rows, best])
     # Too few logits may be above minus infinity. Any real token then stands in.
-    return tokens[rows, order] % logits.shape[1], values[rows, order]
+    return tokens % logits.shape[1], values
+
+
+def ranked(tokens: Tokens, values: Logits) -> tuple[Tokens, Logits]:
+    """Each row with its largest value first, and of equal ones the lowest token."""
+    rows, order = np.arange(len(tokens))[:, None], np.lexsort((-tokens, values))[:, ::-1]
+    return tokens[rows, order], values[rows, order]

@@ -54,13 +54,20 @@ class SamplingParams:
         )
         if filters.temperature < _GREEDY_BELOW or filters.top_k == 1 or filters.top_p == 0:
             filters = Filters()
-        return cls(
-            seed, filters, np.fromiter(bias, np.intp), np.fromiter(bias.values(), np.float32)
-        )
+        return cls(seed, filters, *_as_arrays(bias))
+
+    def banning(self, tokens: Collection[int]) -> "SamplingParams":
+        bias = dict(zip(self.biased.tolist(), self.biases.tolist(), strict=True))
+        bias |= dict.fromkeys(tokens, -math.inf)
+        return SamplingParams(self.seed, self.filters, *_as_arrays(bias))
 
     def bias(self, logits: Logits) -> None:
         if self.biased.size:
             logits[self.biased] += self.biases
+
+
+def _as_arrays(bias: dict[int, float]) -> tuple[Tokens, Logits]:
+    return np.fromiter(bias, np.intp), np.fromiter(bias.values(), np.float32)
 
 
 class Sampler:

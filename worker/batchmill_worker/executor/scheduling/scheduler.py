@@ -49,18 +49,43 @@ class Scheduler:
         self.running: list[Sequence] = []  # by admission
         self._arrivals = count()
         self._admission_paused = False
+        self._may_admit = False
+        """Whether anything has changed since the first waiting sequence was last turned away."""
         self._last_prompt_logprobs: PromptLogprobs | None = None
 
     def add(self, job: Job) -> None:
         unfinished = [generation for generation in job.generations if not generation.stop_cause]
         for generation in unfinished or (None,):
             insort(self.waiting, Sequence(job, generation, next(self._arrivals)), key=_rank)
+        self._may_admit |= self.waiting[0].job is job
 
     def schedule(self) -> Step:
         before = len(self.running)
         counts = self._choose_tokens()
         self._groups.note_step(counts, admitted=len(self.running) > before)
         return Step(counts, self._speculation.propose(counts, self.cache.cells - self.cache.used))
+
+    def schedule_ahead(self) -> Step | None:
+        """The next step, chosen before this step's tokens are drawn.
+
+        `None` unless it would only give each running sequence one more token.
+        """
+        if any(sequence.pending or sequence.has_ended for sequence in self.running):
+            return None
+        if (
+            self._may_admit
+            and self.waiting
+            and not self._groups.holds_back(self.waiting, self.running)
+        ):
+            return None
+        going_on = [s for s in self.running if s.generation and s.generation.tokens_left > 1]
+        if not going_on or not self.cache.make_room(len(going_on)):
+            return None
+        counts = self._policy.shape(going_on)
+        if self._speculation.propose(counts, self.cache.cells - self.cache.used):
+            return None
+        self._groups.note_step(counts, admitted=False)
+        return Step.ahead(counts)
 
     def reschedule(self, refused: Step) -> Step:
         """The step to try after the backend had no room for one that fits by the count of cells.
@@ -97,6 +122,7 @@ class Scheduler:
             self._release(sequence, keep=0 if failed else len(sequence.job.prompt))
             self._admission_paused = False
         self.waiting = [sequence for sequence in self.waiting if sequence.job not in jobs]
+        self._may_admit = True
 
     def restart_isolated(self, job: Job) -> None:
         """Compute the job again from its start, where no other job's NaN can reach it."""
@@ -125,12 +151,14 @@ class Scheduler:
                 sequence.sync_tokens()
                 match = self._match(sequence)
                 if self._waits_for_prefix(sequence, match) and has_slot:
+                    self._may_admit = True
                     return
                 if has_slot and self._place(sequence, match):
                     self.running.append(self.waiting.pop(0))
                     continue
             last = max(self.running, key=_rank)
             if last.job.priority >= sequence.job.priority:
+                self._may_admit = False
                 return
             self._preempt(last)
 
@@ -193,3 +221,4 @@ class Scheduler:
         self.running.remove(sequence)
         self.cache.release(sequence.slot, keep)
         sequence.slot = -1
+        self._may_admit = True

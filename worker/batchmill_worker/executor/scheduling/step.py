@@ -23,6 +23,14 @@ class Step:
             chunk.tokens = [*chunk.tokens, *draft]
             chunk.outputs += len(draft)
 
+    @classmethod
+    def ahead(cls, counts: TokenCounts) -> "Step":
+        """One token of each sequence, which is still to be drawn and put in its chunk."""
+        step = cls(counts, [])
+        for chunk in step.chunks:
+            chunk.outputs = 1
+        return step
+
 
 def total_tokens(counts: TokenCounts) -> int:
     return sum(count for _, count in counts)

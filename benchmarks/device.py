@@ -1,0 +1,126 @@
+"""How busy a GPU would be kept, if each of its steps took 10 ms.
+
+The engine, the context and the sampling graphs are the real ones, on ggml's CPU backend. What a GPU
+would compute is computed with the clock stopped, and the clock is moved on by what it would take.
+"""
+
+import argparse
+import ctypes
+import pickle
+import random
+import tempfile
+import time
+from collections.abc import Iterator
+from contextlib import contextmanager
+from itertools import product
+from pathlib import Path
+from unittest.mock import patch
+
+from batchmill_worker.executor.llama.context import Context
+from batchmill_worker.executor.llama.device.graph import Graph
+from batchmill_worker.executor.llama.device.logits import DeviceLogits
+from batchmill_worker.executor.llama.library import quick
+from benchmarks.overhead import SETTINGS, SLOPES, VOCABULARY
+from benchmarks.scripted import made_up_logits
+from tests.support.executors import Executor, assignment
+from tests.support.tiny_models import Vocab, write_random_model
+
+SEQUENCES, REPLY_TOKENS, STEP_SECONDS, CHECKPOINT_STEPS = 128, 1000, 0.010, 200
+
+
+class Device:
+    """A clock that counts the host's real time, and a device's scripted time."""
+
+    def __init__(self) -> None:
+        self._skipped = self._free_at = 0.0
+        self.steps = 0
+
+    def now(self) -> float:
+        return time.perf_counter() - self._skipped
+
+    @contextmanager
+    def clock_stopped(self) -> Iterator[None]:
+        start = time.perf_counter()
+        yield
+        self._skipped += time.perf_counter() - start
+
+    def start_step(self) -> None:
+        self._free_at = max(self._free_at, self.now()) + STEP_SECONDS
+        self.steps += 1
+
+    def wait(self) -> None:
+        self._skipped -= max(0, self._free_at - self.now())
+
+
+@contextmanager
+def scripted(device: Device, logits) -> Iterator[None]:
+    process, compute = Context._process, Graph._compute
+
+    def step(context: Context, **options) -> bool:
+        device.start_step()
+        with device.clock_stopped():
+            process(context, **options)
+            if options["holding_gil"]:
+                kept = context._keeper.tensor()
+                quick.ggml_backend_tensor_set(
+                    ctypes.addressof(kept), logits.ctypes.data, 0, kept.nb[2]
+                )
+        return True
+
+    def sample(graph: Graph) -> None:
+        with device.clock_stopped():
+            compute(graph)
+
+    with (
+        patch.object(Context, "_process", step),
+        patch.object(Graph, "_compute", sample),
+        patch.object(DeviceLogits, "wait", lambda _: device.wait()),
+    ):
+        yield
+
+
+def busy_share(executor: Executor, logits, fields: dict, steps: int) -> float:
+    """Replies of 1,000 tokens, at all stages, so that one ends and one starts each eighth step."""
+    pick, engine, device = random.Random(0), executor.engine, Device()
+    budgets = [pick.randint(5, REPLY_TOKENS) for _ in range(SEQUENCES)] + [REPLY_TOKENS] * SEQUENCES
+    fields = {"temperature": 1, "ignore_eos": True, "stop": ["never written"], **fields}
+    jobs = [
+        assignment({"prompt": [9 + n], "max_tokens": budget, "seed": n, **fields}, str(n))
+        for n, budget in enumerate(budgets)
+    ]
+    for job in jobs:
+        engine.add(executor.intake.prepare([job]).jobs)
+    with scripted(device, logits):
+        engine.step()
+        device.wait()
+        start, device.steps = device.now(), 0
+        for step in range(1, steps + 1):
+            pickle.dumps(engine.step())
+            if step % CHECKPOINT_STEPS == 0:
+                pickle.dumps(engine.checkpoints())
+        device.wait()
+    engine.withdraw({job.key for job in jobs})
+    return device.steps * STEP_SECONDS / (device.now() - start)
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--steps", type=int, default=200)
+    parser.add_argument("--only", default="", help="the settings whose name starts with this")
+    arguments = parser.parse_args()
+    count = VOCABULARY - len(Vocab().entries)
+    words = (bytes(word) for word in product(b"abcdefghijklmnopqrst", repeat=4))
+    vocab = Vocab(words=tuple(next(words) for _ in range(count)))
+    with tempfile.TemporaryDirectory() as folder:
+        model = write_random_model(Path(folder, "m.gguf"), vocab=vocab, layers=1, width=32)
+        executor = Executor(model, parallel=SEQUENCES, kv_cache=2**18).sampling_as_a_gpu()
+    cases = [made_up_logits(SEQUENCES, VOCABULARY, slope) for slope in SLOPES.values()]
+    print(f"{'device busy':<24}" + "".join(f"{name:>8}" for name in SLOPES))
+    for name, fields in SETTINGS.items():
+        if name.startswith(arguments.only):
+            shares = (busy_share(executor, case, fields, arguments.steps) for case in cases)
+            print(f"{name:<24}" + "".join(f"{share:>8.1%}" for share in shares), flush=True)
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,252 @@
+"""The draws of `distribution`, for all of a step's rows at once, on the device that has the logits.
+
+A seed gives the same token here as there, but for rounding. A row for which anything looks wrong,
+such as NaN, is left to the host.
+"""
+
+import math
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+import numpy as np
+from numpy.typing import NDArray
+
+from batchmill_worker.executor.backend import Logits, Tokens
+from batchmill_worker.executor.llama.device.graph import Graph, Tensor
+from batchmill_worker.executor.sampling.distribution import (
+    TRIALS,
+    Filters,
+    RandomKey,
+    among_top,
+    draw,
+    uniform,
+)
+from batchmill_worker.executor.sampling.folded_logits import fold_shape, ranked
+
+NO_TOKEN = -1
+# A greedy row takes this many candidates, so that a tie goes to the first token, as on the host.
+_TIES = 4
+_LARGEST_TOP_K = 256
+
+
+class DeviceDraw(NamedTuple):
+    """All that one row's token depends on, beside its logits."""
+
+    filters: Filters
+    key: RandomKey
+    biased: Tokens
+    biases: Logits
+
+
+class _Rejected(NamedTuple):
+    token: int
+    """`NO_TOKEN` if every trial failed."""
+    stream: int
+    """Of random numbers, for the next draw."""
+
+
+_Arrays = list[NDArray[Any]]
+
+
+@dataclass(slots=True)
+class _Query:
+    outputs: list[Tensor]
+    take: Callable[[_Arrays], None]
+    """Gets the outputs' values."""
+
+
+class _Group:
+    """Rows that are drawn in the same way."""
+
+    def __init__(self, wanted: Mapping[int, DeviceDraw], rows: list[int]) -> None:
+        self.rows = np.array(rows)
+        self.draws = [wanted[row] for row in rows]
+        self.keys = [own.key for own in self.draws]
+        filters = np.array([own.filters for own in self.draws]).T[:, :, None]
+        temperature, self.top_k, self.top_p, self.min_p = filters
+        self.scale = (1 / np.where(temperature, temperature, 1)).astype(np.float32)
+
+    def logits(self, source: Tensor) -> Tensor:
+        """A copy of these rows, with their biases."""
+        graph, size = source.graph, source.shape[1]
+        logits = source.rows_at(graph.input(self.rows))
+        if not any(own.biased.size for own in self.draws):
+            return logits
+        places = np.concatenate([n * size + own.biased for n, own in enumerate(self.draws)])
+        biases = np.concatenate([own.biases for own in self.draws])
+        return logits.add_at(graph.input(places), graph.input(biases))
+
+    def chances(self, source: Tensor) -> Tensor:
+        logits = self.logits(source)
+        return (
+            logits * source.graph.input(self.scale) if (self.scale != 1).any() else logits
+        ).softmax()
+
+
+class DeviceDraws:
+    """Make it while the step is computed, and call `tokens` once the step has ended."""
+
+    def __init__(
+        self, graph: Graph, source: Callable[[], Tensor], wanted: Mapping[int, DeviceDraw]
+    ) -> None:
+        """`source` gives the step's logits, and `wanted` says what to draw from which row."""
+        self._graph, self._source, self._wanted = graph, source, wanted
+        graph.clear()
+        logits = source()
+        self._tokens = np.full(logits.shape[0], NO_TOKEN)
+        self._rejected: dict[int, _Rejected] = {}
+        kinds: dict[Callable[[_Group, Tensor], _Query], list[int]] = {}
+        for row, (filters, *_) in wanted.items():
+            if not filters.temperature:
+                kinds.setdefault(self._greedy, []).append(row)
+            elif not 0 < filters.top_k < logits.shape[1]:
+                kinds.setdefault(self._from_all, []).append(row)
+            elif filters.top_k <= _LARGEST_TOP_K:
+                kinds.setdefault(self._from_top, []).append(row)
+        self._ask([kind(_Group(wanted, rows), logits) for kind, rows in kinds.items()])
+
+    def tokens(self) -> Tokens:
+        """For each row of the logits. `NO_TOKEN` where the host has to draw it."""
+        self._take_answers()
+        while self._rejected:
+            rejected, self._rejected = self._rejected, {}
+            self._graph.clear()
+            group = _Group(self._wanted, list(rejected))
+            self._ask([self._redraw(group, self._source(), list(rejected.values()))])
+            self._take_answers()
+        return self._tokens
+
+    def _ask(self, queries: list[_Query]) -> None:
+        outputs = [tensor for query in queries for tensor in query.outputs]
+        self._queries = queries if queries and self._graph.prepare(outputs) else []
+
+    def _take_answers(self) -> None:
+        values = iter(self._graph.run() if self._queries else ())
+        for query in self._queries:
+            query.take([next(values) for _ in query.outputs])
+
+    def _greedy(self, group: _Group, source: Tensor) -> _Query:
+        def take(answers: _Arrays) -> None:
+            tokens, values, sums = answers
+            best = values.max(axis=1, keepdims=True)
+            first = np.where(values == best, tokens, source.shape[1]).min(axis=1)
+            is_clear = (values.min(axis=1) < best[:, 0]) & (sums[:, 0] < np.inf)
+            self._tokens[group.rows] = np.where(is_clear, first, NO_TOKEN)
+
+        return _Query(_candidates(group.logits(source), _TIES), take)
+
+    def _from_top(self, group: _Group, source: Tensor) -> _Query:
+        most, fractions = int(group.top_k.max()), uniform(group.keys, 1)
+        beyond_own = np.arange(most) >= group.top_k
+
+        def take(answers: _Arrays) -> None:
+            tokens, values = ranked(answers[0], answers[1])
+            is_clear = np.isfinite(values[:, 0]) & (answers[2][:, 0] < np.inf)
+            values[beyond_own] = -np.inf
+            with np.errstate(invalid="ignore", over="ignore"):
+                weights = np.exp((values - values[:, :1]) * group.scale)
+                drawn = among_top(tokens, weights, group.top_p, group.min_p, fractions)
+            self._tokens[group.rows] = np.where(is_clear, drawn, NO_TOKEN)
+
+        return _Query(_candidates(group.logits(source), most), take)
+
+    def _from_all(self, group: _Group, source: Tensor) -> _Query:
+        graph, chances = self._graph, group.chances(source)
+        rows, size = chances.shape
+        depth, width = fold_shape(size)
+        fractions = uniform(group.keys, 2 * TRIALS)
+        levels, depths = np.modf(fractions[:, TRIALS:] * depth)
+        padded = chances.padded(depth * width)
+        bounds = padded.reshape(rows, depth, width).column_maxima()
+        places = _locate(bounds, graph.input(fractions[:, :TRIALS]))
+        proposed = places + graph.input(depths * width)
+        accepted = padded.at(proposed) > bounds.at(places) * graph.input(levels)
+        first = accepted.cumsum().is_positive().sum().scaled(-1, TRIALS).below(TRIALS)
+        tokens = proposed.at(first).below(size)
+        return self._judge(group, chances, tokens, chances.at(tokens) * accepted.at(first))
+
+    def _redraw(self, group: _Group, source: Tensor, rejected: list[_Rejected]) -> _Query:
+        """Among the tokens that are likelier than the last one drawn, or among all if none was."""
+        graph, chances = self._graph, group.chances(source)
+        last = np.array([[token] for token, _ in rejected])
+        floor = chances.at(graph.input(np.maximum(last, 0))) * graph.input(last != NO_TOKEN)
+        likelier = chances * (chances > floor)
+        streams = [stream for _, stream in rejected]
+        fractions = [uniform([key], 1, s) for key, s in zip(group.keys, streams, strict=True)]
+        tokens = _locate(likelier, graph.input(np.concatenate(fractions)))
+        return self._judge(group, chances, tokens, likelier.at(tokens), streams)
+
+    def _judge(
+        self,
+        group: _Group,
+        chances: Tensor,
+        tokens: Tensor,
+        chance: Tensor,
+        streams: list[int] | None = None,
+    ) -> _Query:
+        """Keep the tokens that top-p and min-p allow. `chance` is 0 where none was found."""
+        outputs = [tokens, chance]
+        if has_top_p := (group.top_p < 1).any():
+            outputs.append((chances * (chances > chance)).sum())
+        if has_min_p := group.min_p.any():
+            outputs.append(chances.at(chances.top_indexes(1)))
+
+        def take(answers: _Arrays) -> None:
+            drawn, own = answers[0][:, 0].astype(np.intp), answers[1]
+            allowed = own > 0
+            if has_top_p:
+                allowed &= (answers[2] < group.top_p) | (group.top_p == 1)
+            if has_min_p:
+                allowed &= own >= group.min_p * answers[-1]
+            self._tokens[group.rows] = np.where(allowed[:, 0], drawn, NO_TOKEN)
+            for index in np.flatnonzero(~allowed).tolist():
+                row, stream = int(group.rows[index]), streams[index] if streams else 1
+                if own[index, 0] > 0:
+                    self._rejected[row] = _Rejected(int(drawn[index]), stream + 1)
+                elif own[index, 0] == 0 and not streams:
+                    self._rejected[row] = _Rejected(NO_TOKEN, stream)
+
+        return _Query(outputs, take)
+
+
+def _candidates(logits: Tensor, size: int) -> list[Tensor]:
+    """Each row's likeliest tokens, their logits, and a sum that shows any NaN in the row."""
+    tokens = logits.top_indexes(size)
+    return [tokens, logits.at(tokens), logits.sum()]
+
+
+def _locate(weights: Tensor, fractions: Tensor) -> Tensor:
+    """For each row, the entries in which these fractions of its total fall.
+
+    It finds a block and then an entry in it, because a device compares with every entry at once.
+    """
+    (rows, size), trials = weights.shape, fractions.shape[1]
+    side = math.isqrt(size - 1) + 1
+
+    def passed(ends: Tensor, targets: Tensor) -> Tensor:
+        beyond = (ends > targets.reshape(rows, trials, 1)).sum().reshape(rows, trials)
+        return beyond.scaled(-1, side).below(side)
+
+    blocks = weights.padded(side * side).reshape(rows, side, side)
+    sums = blocks.sum().reshape(rows, side)
+    ends, targets = sums.cumsum(), fractions * sums.sum()
+    block = passed(ends.reshape(rows, 1, side).repeat(rows, trials, side), targets)
+    entry = passed(blocks.rows_at(block).cumsum(), targets - (ends - sums).at(block))
+    return (block.scaled(side) + entry).below(size)
+
+
+def agrees_with_the_host(graph: Graph, vocabulary: int) -> bool:
+    """Whether the device has every operation that is needed, and draws the right tokens."""
+    logits = np.random.default_rng(0).normal(0, 3, (16, vocabulary)).astype(np.float32)
+    kinds = [Filters(), Filters(0.7, top_k=20), Filters(1), Filters(1.2, top_p=0.5, min_p=0.01)]
+    bias = np.array([1]), np.array([2], np.float32)
+    wanted = {row: DeviceDraw(kinds[row % 4], (row, 0), *bias) for row in range(len(logits))}
+    draws = DeviceDraws(graph, lambda: graph.input(logits), wanted)
+    if not graph.is_supported():
+        return False
+    tokens = draws.tokens()
+    logits[:, bias[0]] += bias[1]
+    expected = [draw(logits[row, None], own.filters, [own.key])[0] for row, own in wanted.items()]
+    # Rounding changes a draw now and then.
+    return bool((tokens != expected).sum() <= 1)
