@@ -101,6 +101,23 @@ def test_a_model_that_is_partly_on_the_cpu_replies_the_same(shell, devices, file
     assert_same_as_on_the_cpu(shell, file, model, devices(1), *flags)
 
 
+def test_a_device_draws_the_tokens_that_the_host_would(shell, devices, deep_model):
+    kinds = [{"temperature": 0}, {"top_k": 9}, {}, {"top_p": 0.6}, {"logprobs": True}]
+    rows = [{"prompt": "a", "max_tokens": 9, "seed": n, **kinds[n % 5]} for n in range(60)]
+    rows = [row | {"prompt": f"{n:02}", "ignore_eos": True} for n, row in enumerate(rows)]
+    command = ["run", write_jsonl(shell.folder / "in.jsonl", rows), "--model", deep_model, *SMALL]
+    env = devices(1) | {"PROBE_LOG": (log := shell.folder / "log")}
+
+    def texts(*flags):
+        lines = parse_jsonl(shell.run(*command, *flags, **env).stdout)
+        return [line["response"]["body"]["choices"][0]["message"]["content"] for line in lines]
+
+    on_the_host = texts("--no-kernels", "--name", "host")
+    assert "sampled on the device" not in log.read_text()
+    assert texts() == on_the_host
+    assert log.read_text().count("sampled on the device") > 8
+
+
 def test_layers_take_their_weights_and_cache_with_them(shell, broker_url, devices, deep_model):
     flags = ["--gpu-layers", 3, "--kv-cache", 4096]
     device, host = memory(shell, broker_url, deep_model, devices(1), *flags)

@@ -90,7 +90,6 @@ def test_any_number_of_jobs_sets_up_once(shell, rows, tiny_model):
         "ggml_backend_dev_count": 1,
         "llama_model_load_from_file": 1,
         "llama_init_from_model": 1,
-        "llama_batch_ext_init": 1,
     }
 
 

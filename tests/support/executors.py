@@ -12,6 +12,7 @@ from batchmill_worker.executor.llama.context import Context
 from batchmill_worker.executor.llama.device.graph import Graph
 from batchmill_worker.executor.llama.weights import Placement, Weights
 from batchmill_worker.executor.process import set_up
+from batchmill_worker.executor.sampling.on_device import memory_needed
 from batchmill_worker.executor.scheduling.admission_groups import AdmissionGroups
 from batchmill_worker.protocol import Options, Setup, Sizes
 
@@ -22,9 +23,10 @@ def assignment(request, job_id="job", **defaults):
     return Assignment(job_id, 1, parsed.model_dump_json(), parsed.seed or 0)
 
 
-def cpu_graph():
+def cpu_graph(rows, vocabulary):
     library.start()
-    return Graph(library.native.ggml_backend_dev_get(library.native.ggml_backend_dev_count() - 1))
+    cpu = library.native.ggml_backend_dev_get(library.native.ggml_backend_dev_count() - 1)
+    return Graph(cpu, memory_needed(rows, vocabulary))
 
 
 class Executor:
@@ -35,7 +37,8 @@ class Executor:
 
     def sampling_as_a_gpu(self):
         """Steps of nine or more rows are sampled by ggml, and each step is started ahead."""
-        self.engine._backend.keep_logits(cpu_graph())
+        context = self.engine._backend
+        context.keep_logits(cpu_graph(context.slots, context._vocabulary_size))
         self.engine.scheduler._groups = AdmissionGroups(self.ready.sizes.parallel, enabled=True)
         return self
 

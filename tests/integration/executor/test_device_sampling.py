@@ -6,6 +6,7 @@ from contextlib import closing
 import numpy as np
 import pytest
 
+from batchmill_worker.executor.llama.device.ggml import TensorStruct
 from batchmill_worker.executor.llama.device.graph import Graph
 from batchmill_worker.executor.llama.device.logits import DeviceLogits
 from batchmill_worker.executor.sampling.distribution import Filters, draw
@@ -25,7 +26,7 @@ KINDS = [Filters(), Filters(1, top_k=5), Filters(1), Filters(1, top_p=0.5)]
 
 @pytest.fixture
 def graph():
-    with closing(cpu_graph()) as graph:
+    with closing(cpu_graph(200, 4096)) as graph:
         yield graph
 
 
@@ -43,7 +44,7 @@ def fetched(monkeypatch):
 
 
 def on_device(graph, logits, wanted):
-    return DeviceDraws(graph, lambda: graph.input(logits), dict(enumerate(wanted))).tokens()
+    return DeviceDraws(graph.input(logits), dict(enumerate(wanted))).tokens()
 
 
 @pytest.mark.parametrize("size", [5, 260, 1511, 4096])
@@ -61,7 +62,24 @@ def test_a_seed_gives_the_same_token_as_on_the_host(graph, size, spread):
         own = logits[row, None].copy()
         own[0, biased] += biases
         expected.append(draw(own, filters, [(size, row)])[0])
-    assert on_device(graph, logits, wanted).tolist() == expected
+    tokens = on_device(graph, logits, wanted)
+    settled = tokens != NO_TOKEN
+    assert tokens[settled].tolist() == np.array(expected)[settled].tolist()
+    assert settled.mean() > 0.95
+
+
+@pytest.mark.parametrize("filters", [*KINDS, Filters(0.7, top_p=0.01, min_p=0.1)], ids=str)
+def test_the_memory_that_is_set_aside_holds_any_draw(filters):
+    rows, size = 8, 262_145
+    with closing(cpu_graph(rows, size)) as graph, closing(cpu_graph(rows, size)) as other:
+        source = other.input(np.zeros((rows, size)))
+        other.prepare([source])
+        place = TensorStruct.from_address(source.pointer)
+        draw = DeviceDraw(filters, (0, 0), np.array([1]), np.array([1], np.float32))
+        draws = DeviceDraws(
+            graph.existing(place.buffer, place.data, (rows, size)), dict.fromkeys(range(rows), draw)
+        )
+        assert draws._queries
 
 
 def test_a_greedy_tie_goes_to_the_first_token_or_is_left_to_the_host(graph):
@@ -132,8 +150,8 @@ def test_plain_requests_leave_their_logits_on_the_device(tiny_model, fetched):
     fetched.clear()
     assert replies(device.run(requests(PLAIN))) == expected
     assert {reply[2] for _, own in expected for reply in own} >= {"end_token", "stop_string"}
-    # Only the small steps at the start.
-    assert sum(fetched) < 9
+    # Of over 500 rows: the small steps at the start, and the few draws that did not settle.
+    assert sum(fetched) < 20
 
 
 @pytest.mark.parametrize("architecture", ["llama-bpe", "gemma3"])

@@ -24,7 +24,6 @@ SET_UP_CALLS = [
     "llama_backend_init",
     "llama_model_load_from_file",
     "llama_init_from_model",
-    "llama_batch_ext_init",
 ]
 
 
@@ -43,8 +42,8 @@ def log(name):
         print(name, file=file)
 
 
-def fault_on_token(_batch, _slot, token):
-    if token == int(os.environ["PROBE_FAULT_TOKEN"]):
+def fault_on_token(_batch, chunks):
+    if any(int(os.environ["PROBE_FAULT_TOKEN"]) in chunk.tokens for chunk in chunks):
         fault = os.environ["PROBE_FAULT"]
         if fault == "hang":
             time.sleep(3600)
@@ -100,6 +99,8 @@ def add_rpc_devices():
 def install():
     import llama_cpp
 
+    from batchmill_worker.executor.llama.batch import Batch
+    from batchmill_worker.executor.llama.device.logits import DeviceLogits
     from batchmill_worker.executor.llama.library import native
 
     if "PROBE_LOG" in os.environ:
@@ -107,9 +108,9 @@ def install():
         for owner, name in calls:
             before(owner, name, lambda *_, name=name: log(name))
     if seconds := float(os.environ.get("PROBE_STEP_SECONDS", 0)):
-        before(llama_cpp, "llama_process", lambda *_: time.sleep(seconds))
+        before(llama_cpp, "llama_decode", lambda *_: time.sleep(seconds))
     if "PROBE_FAULT" in os.environ:
-        before(llama_cpp, "llama_batch_ext_add_token", fault_on_token)
+        before(Batch, "fill", fault_on_token)
     if "PROBE_SLOW_TEXT" in os.environ:
         before(llama_cpp, "llama_tokenize", tokenize_slowly)
     if "PROBE_COUNTS" in os.environ:
@@ -118,6 +119,8 @@ def install():
         pretend_cuda()
     if "PROBE_RPC" in os.environ:
         add_rpc_devices()
+        if "PROBE_LOG" in os.environ:
+            before(DeviceLogits, "on_device", lambda _: log("sampled on the device"))
 
 
 if "batchmill_worker.executor" in sys.orig_argv:

@@ -15,9 +15,9 @@ def draw_tokens(
 ) -> tuple[dict[int, int], dict[int, JobError]]:
     """Waits for the step. Returns a token or an error for each row that has a generation."""
     tokens: dict[int, int] = {}
-    if isinstance(logits, DeviceLogits) and logits.graph:
+    if isinstance(logits, DeviceLogits) and logits.is_on_device:
         wanted = {row: draw for row, g in generations.items() if (draw := g.device_draw())}
-        draws = DeviceDraws(logits.graph, logits.on_device, wanted)
+        draws = DeviceDraws(logits.on_device(), wanted)
         logits.wait()
         tokens = {row: t for row, t in enumerate(draws.tokens().tolist()) if t != NO_TOKEN}
     if len(tokens) == len(generations):

@@ -1,6 +1,7 @@
 """The executor process: set up once, then step for as long as there is work."""
 
 import fcntl
+import gc
 import os
 import signal
 import sys
@@ -22,6 +23,7 @@ from batchmill_worker.executor.llama import bindings, devices, library, loading
 from batchmill_worker.executor.llama.context import Context
 from batchmill_worker.executor.llama.device.graph import Graph
 from batchmill_worker.executor.llama.kernels import build
+from batchmill_worker.executor.llama.machine import GPU_RESERVE_BYTES
 from batchmill_worker.executor.sampling import on_device
 from batchmill_worker.protocol import (
     Inspection,
@@ -35,7 +37,7 @@ from batchmill_worker.protocol import (
 
 _REPORT_SECONDS = 0.5
 # The longest that a step waits for the GIL once the model has computed.
-_SWITCH_SECONDS = 0.0002
+SWITCH_SECONDS = 0.0002
 
 _Inbox = SimpleQueue[Prepared | Withdrawal | None]
 """For the thread that steps. `None` only wakes it."""
@@ -53,7 +55,7 @@ def set_up(setup: Setup) -> tuple[Ready, Intake, Engine]:
     kernels, warnings = _load_kernels(preparing)
     context, sizes = loading.make_context(model, options)
     warnings += tuple(loading.device_warnings(model, context, sizes))
-    if options.kernels and context.can_keep_logits and model.on_gpu and not options.cpu_moe:
+    if options.kernels and context.can_keep_logits:
         warnings += _sample_on(gpus[-1], context, model.vocabulary.size)
     engine = Engine(
         context,
@@ -87,12 +89,16 @@ def _load_kernels(
 
 def _sample_on(gpu: devices.Gpu, context: Context, vocabulary: int) -> tuple[str, ...]:
     """Returns any warning."""
-    graph = Graph(gpu.handle)
-    if on_device.agrees_with_the_host(graph, vocabulary):
+    memory = on_device.memory_needed(context.slots, vocabulary)
+    if memory + GPU_RESERVE_BYTES > gpu.free_bytes():
+        reason = f"that takes {memory // 2**20} MiB more; lower --kv-cache or --parallel"
+    elif on_device.agrees_with_the_host(graph := Graph(gpu.handle, memory), vocabulary):
         context.keep_logits(graph)
         return ()
-    graph.close()
-    return ("sampling on the CPU, which is slower, since the GPU failed its check of sampling",)
+    else:
+        graph.close()
+        reason = "it failed a check of that"
+    return (f"running more slowly, without sampling on the GPU ({reason})",)
 
 
 def _check_gpus(wanted: int, found: int) -> None:
@@ -131,9 +137,11 @@ def serve(pipe: Connection) -> None:
         pipe.send(Refused(str(error)))
         return
     pipe.send(ready)
+    # Looking through all that set-up has made would stop a GPU for several steps.
+    gc.freeze()
     # Tokenizing has one too. It starts each job while the model computes, because it would
     # otherwise take the GIL at each of a step's many calls into C.
-    sys.setswitchinterval(_SWITCH_SECONDS)
+    sys.setswitchinterval(SWITCH_SECONDS)
     _forever(lambda: inbox.put(intake.prepare(intake_queue.next_claim(engine.gil_free.wait))))
     _work(engine, intake_queue, inbox, pipe, setup.checkpoint_seconds)
 

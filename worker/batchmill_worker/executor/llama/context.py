@@ -1,14 +1,14 @@
 """The context that computes a model's steps."""
 
-import ctypes
 import threading
-from ctypes import POINTER, c_bool, c_int32, c_void_p
+from ctypes import c_void_p
 
 import numpy as np
 
 from batchmill_worker.executor.backend import Chunk, Logits
 from batchmill_worker.executor.errors import SetupError
 from batchmill_worker.executor.llama import library
+from batchmill_worker.executor.llama.batch import Batch
 from batchmill_worker.executor.llama.bindings import Model
 from batchmill_worker.executor.llama.context_params import context_params, open_context
 from batchmill_worker.executor.llama.device.graph import Graph
@@ -21,10 +21,7 @@ _NO_ROOM = 1
 # The fixed cost of a step, in tokens. The GPU's figure is a cautious guess.
 _CPU_STEP_COST, _GPU_STEP_COST = 4, 16
 
-quick.llama_batch_ext_add_token.argtypes = [c_void_p, c_int32, c_int32]
-quick.llama_batch_ext_set_pos.argtypes = [c_void_p, c_int32, POINTER(c_int32)]
-quick.llama_batch_ext_set_output_logits.argtypes = [c_void_p, c_int32, c_bool]
-quick.llama_process.argtypes = [c_void_p, ctypes.c_int, c_void_p]
+quick.llama_decode.argtypes = [c_void_p, lib.llama_batch]
 
 
 class Context:
@@ -42,7 +39,6 @@ class Context:
         self._memory = lib.llama_get_memory(self._handle)
         if not self._memory:
             raise SetupError("it is an embedding model, and generates no text")
-        self._batch = lib.llama_batch_ext_init(self._handle)
         self.step_cost = _GPU_STEP_COST if model.on_gpu else _CPU_STEP_COST
         self.gil_free = threading.Event()
         self._returns_early = model.on_gpu and not model.placement.cpu_moe
@@ -50,6 +46,7 @@ class Context:
         self._graph: Graph | None = None
         self._vocabulary_size = model.vocabulary.size
         self.batch_size: int = lib.llama_n_batch(self._handle)
+        self._batch = Batch(self.batch_size, self.slots)
         # A broken device or build must fail here, and not be blamed on one job after another.
         self.decode([Chunk(0, 0, [0], outputs=0)])
         lib.llama_synchronize(self._handle)
@@ -58,17 +55,19 @@ class Context:
     @property
     def can_keep_logits(self) -> bool:
         """Only the last micro-batch's logits stay on the device, so a step must be just one."""
-        return not self.has_state and lib.llama_n_ubatch(self._handle) == self.batch_size
+        is_whole = not self.has_state and lib.llama_n_ubatch(self._handle) == self.batch_size
+        return is_whole and self._returns_early and self.slots >= _least_rows(self.step_cost)
 
     def keep_logits(self, graph: Graph) -> None:
         """Leave large steps' logits on the device, for `graph` to sample from."""
-        # Smaller steps may have draft tokens.
-        self._keeper = LogitsKeeper(self._handle, self.slots, least_rows=2 * self.step_cost + 1)
+        self._keeper = LogitsKeeper(self._handle, self.slots, _least_rows(self.step_cost))
         self._graph, self._returns_early = graph, True
 
     def decode(self, chunks: list[Chunk]) -> Logits | DeviceLogits | None:
-        shape = (self._fill_batch(chunks), self._vocabulary_size)
-        keeper = self._keeper if self._keeper and self._keeper.will_keep(chunks) else None
+        self._batch.fill(chunks)
+        outputs = [chunk.outputs for chunk in chunks]
+        shape = (sum(outputs), self._vocabulary_size)
+        keeper = self._keeper if self._keeper and self._keeper.will_keep(outputs) else None
         if not self._process(holding_gil=bool(keeper)):
             return None
         if not shape[0]:
@@ -83,30 +82,15 @@ class Context:
         logits = DeviceLogits(self._handle, shape, self.gil_free, kept, self._graph)
         return logits if self._returns_early else logits.fetch(())
 
-    def _fill_batch(self, chunks: list[Chunk]) -> int:
-        """Returns the number of outputs."""
-        batch, position, rows = self._batch, c_int32(), 0
-        add_token, set_position = quick.llama_batch_ext_add_token, quick.llama_batch_ext_set_pos
-        set_output = quick.llama_batch_ext_set_output_logits
-        lib.llama_batch_ext_clear(batch)
-        for chunk in chunks:
-            for position.value, token in enumerate(chunk.tokens, chunk.start):
-                index = add_token(batch, chunk.slot, token)
-                set_position(batch, index, position)
-            for output in range(index + 1 - chunk.outputs, index + 1):
-                set_output(batch, output, True)
-            rows += chunk.outputs
-        return rows
-
     def _process(self, *, holding_gil: bool) -> bool:
         """A CPU computes the step here, and a GPU is only given it. False if there is no room."""
         library.clear_log()
         if holding_gil:
             # It calls the keeper back for each slot.
-            code = quick.llama_process(self._handle, lib.LLAMA_PROCESS_TYPE_DECODE, self._batch)
+            code = quick.llama_decode(self._handle, self._batch.struct)
         else:
             self.gil_free.set()
-            code = lib.llama_process(self._handle, lib.LLAMA_PROCESS_TYPE_DECODE, self._batch)
+            code = lib.llama_decode(self._handle, self._batch.struct)
             self.gil_free.clear()
         if code not in (0, _NO_ROOM):
             raise RuntimeError(f"llama.cpp failed to decode ({code}): {library.cause()}")
@@ -129,5 +113,9 @@ class Context:
         return memory_use(self._handle, self._gpus)
 
     def close(self) -> None:
-        lib.llama_batch_ext_free(self._batch)
         lib.llama_free(self._handle)
+
+
+def _least_rows(step_cost: int) -> int:
+    """Smaller steps may have draft tokens, and are quick to sample on the host."""
+    return 2 * step_cost + 1

@@ -4,7 +4,6 @@ A seed gives the same token here as there, but for rounding. A row for which any
 such as NaN, is left to the host.
 """
 
-import math
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from typing import Any, NamedTuple
@@ -15,14 +14,14 @@ from numpy.typing import NDArray
 from batchmill_worker.executor.backend import Logits, Tokens
 from batchmill_worker.executor.llama.device.graph import Graph, Tensor
 from batchmill_worker.executor.sampling.distribution import (
-    TRIALS,
     Filters,
     RandomKey,
     among_top,
     draw,
     uniform,
 )
-from batchmill_worker.executor.sampling.folded_logits import fold_shape, ranked
+from batchmill_worker.executor.sampling.folded_logits import ranked
+from batchmill_worker.executor.sampling.rejection_graph import draw_from_all
 
 NO_TOKEN = -1
 # A greedy row takes this many candidates, so that a tie goes to the first token, as on the host.
@@ -37,13 +36,6 @@ class DeviceDraw(NamedTuple):
     key: RandomKey
     biased: Tokens
     biases: Logits
-
-
-class _Rejected(NamedTuple):
-    token: int
-    """`NO_TOKEN` if every trial failed."""
-    stream: int
-    """Of random numbers, for the next draw."""
 
 
 _Arrays = list[NDArray[Any]]
@@ -87,15 +79,10 @@ class _Group:
 class DeviceDraws:
     """Make it while the step is computed, and call `tokens` once the step has ended."""
 
-    def __init__(
-        self, graph: Graph, source: Callable[[], Tensor], wanted: Mapping[int, DeviceDraw]
-    ) -> None:
-        """`source` gives the step's logits, and `wanted` says what to draw from which row."""
-        self._graph, self._source, self._wanted = graph, source, wanted
-        graph.clear()
-        logits = source()
+    def __init__(self, logits: Tensor, wanted: Mapping[int, DeviceDraw]) -> None:
+        """`wanted` says what to draw from which row."""
+        self._graph = logits.graph
         self._tokens = np.full(logits.shape[0], NO_TOKEN)
-        self._rejected: dict[int, _Rejected] = {}
         kinds: dict[Callable[[_Group, Tensor], _Query], list[int]] = {}
         for row, (filters, *_) in wanted.items():
             if not filters.temperature:
@@ -104,27 +91,16 @@ class DeviceDraws:
                 kinds.setdefault(self._from_all, []).append(row)
             elif filters.top_k <= _LARGEST_TOP_K:
                 kinds.setdefault(self._from_top, []).append(row)
-        self._ask([kind(_Group(wanted, rows), logits) for kind, rows in kinds.items()])
-
-    def tokens(self) -> Tokens:
-        """For each row of the logits. `NO_TOKEN` where the host has to draw it."""
-        self._take_answers()
-        while self._rejected:
-            rejected, self._rejected = self._rejected, {}
-            self._graph.clear()
-            group = _Group(self._wanted, list(rejected))
-            self._ask([self._redraw(group, self._source(), list(rejected.values()))])
-            self._take_answers()
-        return self._tokens
-
-    def _ask(self, queries: list[_Query]) -> None:
+        queries = [kind(_Group(wanted, rows), logits) for kind, rows in kinds.items()]
         outputs = [tensor for query in queries for tensor in query.outputs]
         self._queries = queries if queries and self._graph.prepare(outputs) else []
 
-    def _take_answers(self) -> None:
+    def tokens(self) -> Tokens:
+        """For each row of the logits. `NO_TOKEN` where the host has to draw it."""
         values = iter(self._graph.run() if self._queries else ())
         for query in self._queries:
             query.take([next(values) for _ in query.outputs])
+        return self._tokens
 
     def _greedy(self, group: _Group, source: Tensor) -> _Query:
         def take(answers: _Arrays) -> None:
@@ -152,62 +128,11 @@ class DeviceDraws:
         return _Query(_candidates(group.logits(source), most), take)
 
     def _from_all(self, group: _Group, source: Tensor) -> _Query:
-        graph, chances = self._graph, group.chances(source)
-        rows, size = chances.shape
-        depth, width = fold_shape(size)
-        fractions = uniform(group.keys, 2 * TRIALS)
-        levels, depths = np.modf(fractions[:, TRIALS:] * depth)
-        padded = chances.padded(depth * width)
-        bounds = padded.reshape(rows, depth, width).column_maxima()
-        places = _locate(bounds, graph.input(fractions[:, :TRIALS]))
-        proposed = places + graph.input(depths * width)
-        accepted = padded.at(proposed) > bounds.at(places) * graph.input(levels)
-        first = accepted.cumsum().is_positive().sum().scaled(-1, TRIALS).below(TRIALS)
-        tokens = proposed.at(first).below(size)
-        return self._judge(group, chances, tokens, chances.at(tokens) * accepted.at(first))
-
-    def _redraw(self, group: _Group, source: Tensor, rejected: list[_Rejected]) -> _Query:
-        """Among the tokens that are likelier than the last one drawn, or among all if none was."""
-        graph, chances = self._graph, group.chances(source)
-        last = np.array([[token] for token, _ in rejected])
-        floor = chances.at(graph.input(np.maximum(last, 0))) * graph.input(last != NO_TOKEN)
-        likelier = chances * (chances > floor)
-        streams = [stream for _, stream in rejected]
-        fractions = [uniform([key], 1, s) for key, s in zip(group.keys, streams, strict=True)]
-        tokens = _locate(likelier, graph.input(np.concatenate(fractions)))
-        return self._judge(group, chances, tokens, likelier.at(tokens), streams)
-
-    def _judge(
-        self,
-        group: _Group,
-        chances: Tensor,
-        tokens: Tensor,
-        chance: Tensor,
-        streams: list[int] | None = None,
-    ) -> _Query:
-        """Keep the tokens that top-p and min-p allow. `chance` is 0 where none was found."""
-        outputs = [tokens, chance]
-        if has_top_p := (group.top_p < 1).any():
-            outputs.append((chances * (chances > chance)).sum())
-        if has_min_p := group.min_p.any():
-            outputs.append(chances.at(chances.top_indexes(1)))
-
         def take(answers: _Arrays) -> None:
-            drawn, own = answers[0][:, 0].astype(np.intp), answers[1]
-            allowed = own > 0
-            if has_top_p:
-                allowed &= (answers[2] < group.top_p) | (group.top_p == 1)
-            if has_min_p:
-                allowed &= own >= group.min_p * answers[-1]
-            self._tokens[group.rows] = np.where(allowed[:, 0], drawn, NO_TOKEN)
-            for index in np.flatnonzero(~allowed).tolist():
-                row, stream = int(group.rows[index]), streams[index] if streams else 1
-                if own[index, 0] > 0:
-                    self._rejected[row] = _Rejected(int(drawn[index]), stream + 1)
-                elif own[index, 0] == 0 and not streams:
-                    self._rejected[row] = _Rejected(NO_TOKEN, stream)
+            self._tokens[group.rows] = answers[0][:, 0] - 1
 
-        return _Query(outputs, take)
+        tokens = draw_from_all(group.chances(source), group.keys, group.top_p, group.min_p)
+        return _Query([tokens], take)
 
 
 def _candidates(logits: Tensor, size: int) -> list[Tensor]:
@@ -216,24 +141,9 @@ def _candidates(logits: Tensor, size: int) -> list[Tensor]:
     return [tokens, logits.at(tokens), logits.sum()]
 
 
-def _locate(weights: Tensor, fractions: Tensor) -> Tensor:
-    """For each row, the entries in which these fractions of its total fall.
-
-    It finds a block and then an entry in it, because a device compares with every entry at once.
-    """
-    (rows, size), trials = weights.shape, fractions.shape[1]
-    side = math.isqrt(size - 1) + 1
-
-    def passed(ends: Tensor, targets: Tensor) -> Tensor:
-        beyond = (ends > targets.reshape(rows, trials, 1)).sum().reshape(rows, trials)
-        return beyond.scaled(-1, side).below(side)
-
-    blocks = weights.padded(side * side).reshape(rows, side, side)
-    sums = blocks.sum().reshape(rows, side)
-    ends, targets = sums.cumsum(), fractions * sums.sum()
-    block = passed(ends.reshape(rows, 1, side).repeat(rows, trials, side), targets)
-    entry = passed(blocks.rows_at(block).cumsum(), targets - (ends - sums).at(block))
-    return (block.scaled(side) + entry).below(size)
+def memory_needed(rows: int, vocabulary: int) -> int:
+    """In bytes: some copies of the logits, and what each row's trials take."""
+    return rows * (13 * vocabulary + 2**18)
 
 
 def agrees_with_the_host(graph: Graph, vocabulary: int) -> bool:
@@ -242,11 +152,12 @@ def agrees_with_the_host(graph: Graph, vocabulary: int) -> bool:
     kinds = [Filters(), Filters(0.7, top_k=20), Filters(1), Filters(1.2, top_p=0.5, min_p=0.01)]
     bias = np.array([1]), np.array([2], np.float32)
     wanted = {row: DeviceDraw(kinds[row % 4], (row, 0), *bias) for row in range(len(logits))}
-    draws = DeviceDraws(graph, lambda: graph.input(logits), wanted)
+    graph.clear()
+    draws = DeviceDraws(graph.input(logits), wanted)
     if not graph.is_supported():
         return False
     tokens = draws.tokens()
     logits[:, bias[0]] += bias[1]
     expected = [draw(logits[row, None], own.filters, [own.key])[0] for row, own in wanted.items()]
-    # Rounding changes a draw now and then.
-    return bool((tokens != expected).sum() <= 1)
+    # Now and then, a draw is changed by rounding or is left to the host.
+    return bool((tokens != expected).sum() <= 2)

@@ -73,6 +73,7 @@ _SIGNATURES: dict[str, list[Any]] = {
     "gallocr_free": [None, _P],
     "gallocr_new": [_P, _P],
     "gallocr_reserve": [c_bool, _P, _P],
+    "gallocr_reserve_n_size": [None, _P, _P, _P, _P, ctypes.POINTER(c_size_t)],
     "graph_n_nodes": [c_int, _P],
     "graph_node": [_P, _P, c_int],
     "init": [_P, InitParams],

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+from ctypes import c_size_t
 from typing import Any
 
 import numpy as np
@@ -18,18 +19,23 @@ _CONTEXT_BYTES = 2**20
 class Graph:
     """One computation at a time: `clear`, describe it with tensors, `prepare`, and `run`."""
 
-    def __init__(self, device: int) -> None:
+    def __init__(self, device: int, memory: int) -> None:
+        """It takes `memory` bytes now, and never more: allocating makes a device stand still."""
         self._backend = quick.ggml_backend_dev_init(device, None)
         buffer_type = quick.ggml_backend_get_default_buffer_type(self._backend)
         self._allocator = quick.ggml_gallocr_new(buffer_type)
+        self._planner = quick.ggml_gallocr_new(buffer_type)
         self.context: int = quick.ggml_init(InitParams(_CONTEXT_BYTES, None, True))
         self._inputs: list[tuple[Tensor, NDArray[Any]]] = []
-        self._outputs: list[Tensor] = []
-        self._graph = 0
+        self._results: list[NDArray[Any]] = []
+        self._copies: list[tuple[int, int, int, int]] = []
+        self._graph = quick.ggml_new_graph(self.context)
+        quick.ggml_build_forward_expand(self._graph, self._new((memory // 4,), False).pointer)
+        self._memory = memory * quick.ggml_gallocr_reserve(self._allocator, self._graph)
 
     def clear(self) -> None:
         quick.ggml_reset(self.context)
-        self._inputs, self._outputs = [], []
+        self._inputs = []
 
     def input(self, values: NDArray[Any]) -> Tensor:
         """Integers become indexes, and anything else float32."""
@@ -50,19 +56,27 @@ class Graph:
         return tensor
 
     def prepare(self, outputs: list[Tensor]) -> bool:
-        """Allocate, and send the inputs. False if the device lacks the memory."""
+        """Allocate, and send the inputs. False if it needs more memory than the graph has."""
         self._graph = quick.ggml_new_graph(self.context)
         # A view's memory could be reused before it is read.
-        self._outputs = [tensor.apply(quick.ggml_cont) for tensor in outputs]
-        for tensor in self._outputs:
+        outputs = [tensor.apply(quick.ggml_cont) for tensor in outputs]
+        for tensor in outputs:
             quick.ggml_set_output(tensor.pointer)
             quick.ggml_build_forward_expand(self._graph, tensor.pointer)
-        # Without `reserve`, ggml takes any graph with as many nodes to be the last one again.
-        if not quick.ggml_gallocr_reserve(self._allocator, self._graph):
+        needed = c_size_t()
+        quick.ggml_gallocr_reserve_n_size(self._planner, self._graph, None, None, needed)
+        if needed.value > self._memory:
             return False
+        # Without `reserve`, ggml takes any graph with as many nodes to be the last one again.
+        quick.ggml_gallocr_reserve(self._allocator, self._graph)
         quick.ggml_gallocr_alloc_graph(self._allocator, self._graph)
         for tensor, values in self._inputs:
             quick.ggml_backend_tensor_set(tensor.pointer, values.ctypes.data, 0, values.nbytes)
+        self._results = [np.empty(tensor.shape, tensor.dtype) for tensor in outputs]
+        self._copies = [
+            (tensor.pointer, values.ctypes.data, 0, values.nbytes)
+            for tensor, values in zip(outputs, self._results, strict=True)
+        ]
         return True
 
     def is_supported(self) -> bool:
@@ -72,16 +86,16 @@ class Graph:
         return all(quick.ggml_backend_supports_op(self._backend, node) for node in nodes)
 
     def run(self) -> list[NDArray[Any]]:
-        """The values of the outputs."""
+        """The values of the outputs. It overwrites its inputs, so it can be called only once."""
         self._compute()
-        results = [np.empty(tensor.shape, tensor.dtype) for tensor in self._outputs]
-        for tensor, values in zip(self._outputs, results, strict=True):
-            quick.ggml_backend_tensor_get(tensor.pointer, values.ctypes.data, 0, values.nbytes)
-        return results
+        for copy in self._copies:
+            quick.ggml_backend_tensor_get(*copy)
+        return self._results
 
     def close(self) -> None:
         quick.ggml_free(self.context)
         quick.ggml_gallocr_free(self._allocator)
+        quick.ggml_gallocr_free(self._planner)
         quick.ggml_backend_free(self._backend)
 
     def _compute(self) -> None:
@@ -133,6 +147,10 @@ class Tensor:
 
     def is_positive(self) -> Tensor:
         return self.apply(quick.ggml_step)
+
+    def negated(self) -> Tensor:
+        """1 for 0, and 0 for 1."""
+        return self.scaled(-1, 1)
 
     def scaled(self, factor: float, plus: float = 0) -> Tensor:
         return self.apply(quick.ggml_scale_bias, factor, plus)
@@ -190,5 +208,5 @@ class Tensor:
     def add_at(self, indexes: Tensor, amounts: Tensor) -> Tensor:
         """In place. The indexes count through all axes, and none may come twice."""
         column = self.reshape(math.prod(self.shape), 1)
-        sums = column.rows_at(indexes) + amounts.reshape(*amounts.shape, 1)
+        sums = column.rows_at(indexes) + amounts.reshape(*indexes.shape, 1)
         return column.apply(quick.ggml_set_rows, sums.pointer, indexes.pointer).reshape(*self.shape)

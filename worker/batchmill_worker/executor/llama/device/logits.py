@@ -8,7 +8,7 @@ from threading import Event
 
 import numpy as np
 
-from batchmill_worker.executor.backend import Chunk, Logits
+from batchmill_worker.executor.backend import Logits
 from batchmill_worker.executor.llama.device.ggml import TensorStruct
 from batchmill_worker.executor.llama.device.graph import Graph, Tensor
 from batchmill_worker.executor.llama.library import lib, native, quick
@@ -58,9 +58,8 @@ class LogitsKeeper:
             backend_apply=_Apply(self._note_row),
         )
 
-    def will_keep(self, chunks: list[Chunk]) -> bool:
-        """To be called before each step. A sampler allows only one output for each sequence."""
-        outputs = [chunk.outputs for chunk in chunks]
+    def will_keep(self, outputs: list[int]) -> bool:
+        """Takes the outputs of each sequence in a step. A sampler allows only one."""
         if max(outputs) > 1:
             self.turn_off()
         elif self._steps_to_rest:
@@ -108,13 +107,15 @@ class DeviceLogits:
     ) -> None:
         """Without `kept`, llama.cpp copies them all to main memory."""
         self._context, self.shape, self._gil_free, self._kept = context, shape, gil_free, kept
-        self.graph = graph if kept and graph and graph.can_read(kept.buffer) else None
-        """Where they can be sampled, if they stay on the device."""
+        self._graph = graph
+        self.is_on_device = bool(kept and graph and graph.can_read(kept.buffer))
 
     def on_device(self) -> Tensor:
-        assert self.graph
+        """As the start of a new graph."""
+        assert self._graph
         assert self._kept
-        return self.graph.existing(self._kept.buffer, self._kept.data, self.shape)
+        self._graph.clear()
+        return self._graph.existing(self._kept.buffer, self._kept.data, self.shape)
 
     def wait(self) -> None:
         self._gil_free.set()
