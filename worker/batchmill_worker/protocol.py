@@ -33,6 +33,8 @@ class Options:
     gpu_layers: int | None = None
     cpu_moe: bool = False
     full_windows: bool | None = None
+    total_choices: int | None = None
+    """How many replies it will be asked for in all, if that is known."""
 
 
 @dataclass(frozen=True, slots=True)

@@ -88,6 +88,10 @@ def run(
     The same command again does only what is left.
     """
     _require_worker_extra("run")
+    if gpu is None and not dry_run:
+        from batchmill_worker.supervision.child import spawn_early
+
+        spawn_early()
     from batchmill.cli.count import preview
     from batchmill.cli.run import run_file
     from batchmill.exports.export import Export

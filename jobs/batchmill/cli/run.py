@@ -5,6 +5,7 @@ import json
 import sys
 from collections.abc import Callable
 from contextlib import ExitStack
+from dataclasses import replace
 
 from batchmill.cli.meter import Meter
 from batchmill.cli.summary import say_summary
@@ -43,7 +44,10 @@ def run_file(
         spool = stack.enter_context(Spool())
         source.read(spool)
         database.check("producer")
-        configs = plan()
+        configs = [
+            replace(config, options=replace(config.options, total_choices=spool.choices))
+            for config in plan()
+        ]
         key = _key(spool, configs[0].fingerprint, name, configs[0].options)
         batch_id = submissions.find_existing(database, name, key)
         if batch_id is None or not results.is_done(database, batch_id):

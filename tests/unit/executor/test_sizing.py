@@ -170,3 +170,8 @@ def test_threads_and_memory_follow_affinity_and_control_groups(
         (tmp_path / name).parent.mkdir(parents=True, exist_ok=True)
         (tmp_path / name).write_text(text + "\n")
     assert (usable_cores(tmp_path), memory_limit(tmp_path)) == (cores, memory)
+
+
+@pytest.mark.parametrize(("choices", "cells"), [(1, 8192), (3, 3 * 8192), (1000, 64 * 1024)])
+def test_the_cache_is_no_larger_than_all_the_replies_could_fill(choices, cells):
+    assert sizes(total_choices=choices).kv_cache == cells

@@ -50,7 +50,7 @@ class Intake:
         for text in markers.inner & specials.keys():
             self._pieces[specials[text]] = b""
         self._tags = ReasoningTags(reasoning, specials, self._pieces) if reasoning else None
-        self._grammars = Grammars(
+        self.grammars = Grammars(
             self._pieces,
             sorted(self._end_tokens, key=lambda token: (token != vocabulary.eos, token)),
             [*vocabulary.suppressed, *(self._tags.special if self._tags else ())],
@@ -135,7 +135,7 @@ class Intake:
         ignored = self._end_tokens - set(request.stop_token_ids or ()) if request.ignore_eos else ()
         params = SamplingParams.of(request, [*self._vocabulary.suppressed, *ignored])
         structure = structure_of(request)
-        grammar = self._grammars.compile(structure) if structure else None
+        grammar = self.grammars.compile(structure) if structure else None
         used = np.unique(prompt.tokens).astype(np.intp) if has_penalties(request) else None
         tags = None if prompt.phase == "answer" else self._tags
         return [

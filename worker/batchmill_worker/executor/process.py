@@ -68,7 +68,10 @@ def set_up(setup: Setup) -> tuple[Ready, Intake, Engine]:
     names = [gpu.name for gpu in gpus]
     ready = Ready(names, sizes, model.trained_context, kernels, warnings, memory)
     template = options.chat_template or model.chat_template
-    return ready, Intake(model.vocabulary, template, sizes.context), engine
+    intake = Intake(model.vocabulary, template, sizes.context)
+    if options.total_choices != 1:
+        intake.grammars.warm_up()
+    return ready, intake, engine
 
 
 def _load_kernels(

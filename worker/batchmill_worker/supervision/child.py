@@ -12,6 +12,7 @@ import threading
 from collections import deque
 from contextlib import suppress
 from multiprocessing import Pipe
+from multiprocessing.connection import Connection
 from queue import SimpleQueue
 from typing import cast
 
@@ -25,27 +26,40 @@ _ENVIRONMENT = {"GGML_NO_BACKTRACE": "1", "OPENBLAS_NUM_THREADS": "1"}
 # llama.cpp zeroes the KV cache at start, which takes a fraction of the time on huge pages.
 _ENVIRONMENT["GLIBC_TUNABLES"] = "glibc.malloc.hugetlb=1"
 
+_Process = tuple[subprocess.Popen[bytes], Connection]
+_early: list[_Process] = []
+
 
 class ExecutorDiedError(Exception):
     """The message says how."""
 
 
+def spawn_early() -> None:
+    """Start the next unpinned child's process, so that it and this one import side by side."""
+    _early.append(_spawn(()))
+
+
+def _spawn(gpus: tuple[str, ...]) -> _Process:
+    pin = {"CUDA_VISIBLE_DEVICES": ",".join(gpus)} if gpus else {}
+    pipe, far_end = Pipe()
+    with far_end:
+        process = subprocess.Popen(
+            [*_COMMAND, str(far_end.fileno())],
+            pass_fds=[far_end.fileno()],
+            stdin=subprocess.PIPE,
+            stdout=subprocess.PIPE,
+            stderr=subprocess.STDOUT,
+            env={**_ENVIRONMENT, **os.environ, **pin},
+            # Ctrl-C is the worker's to handle.
+            start_new_session=True,
+        )
+    return process, pipe
+
+
 class Child:
     def __init__(self, setup: Setup | Inspection) -> None:
         gpus = setup.gpus if isinstance(setup, Setup) else ()
-        pin = {"CUDA_VISIBLE_DEVICES": ",".join(gpus)} if gpus else {}
-        self._pipe, far_end = Pipe()
-        with far_end:
-            self._process = subprocess.Popen(
-                [*_COMMAND, str(far_end.fileno())],
-                pass_fds=[far_end.fileno()],
-                stdin=subprocess.PIPE,
-                stdout=subprocess.PIPE,
-                stderr=subprocess.STDOUT,
-                env={**_ENVIRONMENT, **os.environ, **pin},
-                # Ctrl-C is the worker's to handle.
-                start_new_session=True,
-            )
+        self._process, self._pipe = _early.pop() if _early and not gpus else _spawn(gpus)
         self._last_words: deque[bytes] = deque(maxlen=1)
         self._listener = threading.Thread(target=self._keep_last_words, daemon=True)
         self._listener.start()

@@ -111,6 +111,8 @@ class Spool:
     def __init__(self) -> None:
         self.counts: Counter[str] = Counter()
         """The number of valid requests for each model."""
+        self.choices = 0
+        """The number of replies that they ask for."""
         self.invalid = 0
         self.layout = Layout(columns={})
         self.origin = Origin()
@@ -142,6 +144,7 @@ class Spool:
             first = self._owner_of(row.custom_id)
             raise InputError(f"the id {row.custom_id!r:.80} is also used by {first}") from None
         self.counts[row.model] += 1
+        self.choices += request.n or 1
         self.layout.note_row(cells or implied_row(row.custom_id, row.prompt, request.metadata))
         if top_logprobs_of(request) is not None:
             self.layout.has_logprobs = True

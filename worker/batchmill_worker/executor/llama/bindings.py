@@ -9,7 +9,7 @@ from pathlib import Path
 from batchmill_worker.executor.errors import SetupError
 from batchmill_worker.executor.llama import library
 from batchmill_worker.executor.llama.devices import detect_gpus
-from batchmill_worker.executor.llama.library import lib
+from batchmill_worker.executor.llama.library import lib, quick
 from batchmill_worker.executor.llama.weights import Placement, Weights
 
 _kernels: ctypes.CDLL | None = None
@@ -76,12 +76,10 @@ class Vocabulary:
 
     def pieces(self) -> list[bytes]:
         """The bytes that each token adds to a text. Control tokens add none."""
-        buffer = ctypes.create_string_buffer(64)
+        buffer, handle = ctypes.create_string_buffer(64), ctypes.c_void_p(self._handle)
         pieces: list[bytes] = []
         while len(pieces) < self.size:
-            size = lib.llama_token_to_piece(
-                self._handle, len(pieces), buffer, len(buffer), 0, False
-            )
+            size = quick.llama_token_to_piece(handle, len(pieces), buffer, len(buffer), 0, False)
             if size < 0:
                 buffer = ctypes.create_string_buffer(-size)
             else:

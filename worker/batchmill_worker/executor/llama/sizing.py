@@ -77,7 +77,8 @@ def _wanted(
         )
     context = options.context or model.trained_context
     each = context if model.on_gpu else min(context, _CPU_TOKENS_PER_JOB)
-    kv_cache = options.kv_cache or max(context, parallel * each)
+    useful = context * (options.total_choices or parallel)
+    kv_cache = options.kv_cache or min(useful, max(context, parallel * each))
     if options.context and context > kv_cache:
         raise SetupError(f"--context {context:,} does not fit in --kv-cache {kv_cache:,}")
     if kv_cache < 2:

@@ -63,7 +63,9 @@ class Grammars:
         self._reserved = {*reserved, *end_tokens}
         self._tokenize = tokenize
         self._compile = lru_cache(_COMPILED)(self._compile_on_a_deep_stack)
-        # The first one builds the tokenizer, which holds the GIL and would stall a step.
+
+    def warm_up(self) -> None:
+        """The first compilation builds a tokenizer, which holds the GIL and would stall a step."""
         self._compile(Structure("regex", "a"))
 
     def compile(self, structure: Structure) -> Grammar:
