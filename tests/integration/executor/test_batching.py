@@ -52,6 +52,7 @@ def test_jobs_that_outgrow_the_cache_are_preempted_and_resumed(tiny_model, steps
         assert_greedy(tiny_model, prompt, outcome.replies[0], ENDS)
 
 
+@pytest.mark.slow
 def test_big_budgets_do_not_lower_how_many_jobs_run_at_once(tiny_model):
     executor = Executor(tiny_model, parallel=8, context=400, kv_cache=400)
     outcomes = executor.run([{"prompt": c} for c in "abcdefgh"], max_tokens=10**6, ignore_eos=True)

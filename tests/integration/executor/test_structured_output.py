@@ -169,6 +169,7 @@ def chain(length):
     ],
     ids=["schema", "brackets"],
 )
+@pytest.mark.slow
 def test_the_deepest_structures_do_not_overflow_the_stack(tiny_model, fields, message):
     (outcome,) = Executor(tiny_model).run(["Hi"], max_tokens=3, **fields)
     assert outcome.error.code == "invalid_structure"

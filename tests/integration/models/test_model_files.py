@@ -269,6 +269,7 @@ def test_a_safetensors_repository_is_converted_from_only_the_needed_files(hub, r
     assert resolve_in_child("org/llama").path == converted
 
 
+@pytest.mark.slow
 def test_a_refused_repository_costs_no_download_of_weights(hub, resolve_in_child):
     model = SafetensorsModel()
     model.documents["tokenizer.json"]["normalizer"] = {"type": "NFC"}

@@ -80,6 +80,7 @@ def test_a_worker_that_leaves_after_a_crash_blames_only_the_suspects(database, d
 
 
 @pytest.mark.parametrize("seed", range(3))
+@pytest.mark.slow
 def test_jobs_that_kill_every_worker_fail_within_the_budget_and_take_no_other(database, seed):
     pick = random.Random(seed)
     batch_id = add_batch(database, ["x"] * 16)

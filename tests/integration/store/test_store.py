@@ -139,6 +139,7 @@ def test_workers_at_once_end_each_job_once_and_a_reader_misses_none(database, da
     assert progress.of_batch(database, batch_id).succeeded == len(seen) == 600
 
 
+@pytest.mark.slow
 def test_results_come_in_input_order_and_from_their_own_batch_alone(database):
     rows = [{"prompt": f"p{n}", "custom_id": n} for n in range(1050)]
     batch_id = [add_batch(database, rows) for _ in range(3)][1]
@@ -244,6 +245,7 @@ def test_the_longest_budgets_are_claimed_first(database):
 
 
 @pytest.mark.parametrize("intro", ["", "For all of you. " * 40])
+@pytest.mark.slow
 def test_workers_that_claim_in_turn_keep_to_their_own_prefixes(database, intro):
     add_batch(database, [f"{intro}{f'{p} text. ' * 200}{n}" for p in range(12) for n in range(20)])
     workers = [worker(name, parallel=16, capacity=25) for name in ("a", "b")]

@@ -158,6 +158,7 @@ def test_running_ahead_keeps_no_job_from_a_slot_that_it_is_due(priority):
     assert ended[-1] == "late"
 
 
+@pytest.mark.slow
 def test_admitting_in_groups_takes_fewer_steps_and_changes_no_reply():
     budgets, steps = [random.Random(n).randint(20, 200) for n in range(300)], {}
     prompts = [[4 + n % 200, 4 + n // 200] * 50 for n in range(300)]
