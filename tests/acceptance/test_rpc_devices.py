@@ -118,6 +118,14 @@ def test_a_device_draws_the_tokens_that_the_host_would(shell, devices, deep_mode
     assert log.read_text().count("sampled on the device") > 8
 
 
+def test_doctor_checks_and_times_the_sampling_on_a_device(shell, broker_url, devices, tiny_model):
+    command = ["doctor", "--model", tiny_model, "--broker-url", broker_url, "--parallel", 40]
+    log = shell.folder / "log"
+    report = shell.run(*command, *SMALL, **devices(1), PROBE_LOG=log).stdout
+    assert "40 of 40 replies are the same" in report
+    assert log.read_text().count("sampled on the device") > 4 * 32
+
+
 def test_layers_take_their_weights_and_cache_with_them(shell, broker_url, devices, deep_model):
     flags = ["--gpu-layers", 3, "--kv-cache", 4096]
     device, host = memory(shell, broker_url, deep_model, devices(1), *flags)

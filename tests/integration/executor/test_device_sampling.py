@@ -6,9 +6,11 @@ from contextlib import closing
 import numpy as np
 import pytest
 
+from batchmill_worker.executor.backend import Chunk
 from batchmill_worker.executor.llama.device.ggml import TensorStruct
 from batchmill_worker.executor.llama.device.graph import Graph
 from batchmill_worker.executor.llama.device.logits import DeviceLogits
+from batchmill_worker.executor.llama.library import lib
 from batchmill_worker.executor.sampling.distribution import Filters, draw
 from batchmill_worker.executor.sampling.on_device import (
     NO_TOKEN,
@@ -110,7 +112,7 @@ PLAIN = [
     {"temperature": 1, "top_k": 8, "min_p": 0.05},
     {"temperature": 1, "logit_bias": {"1": 6}, "min_tokens": 5},
     {"temperature": 1, "stop": list("abcdefgh")},
-    {"ignore_eos": True},
+    {"ignore_eos": True, "temperature": 1, "top_k": 10**30},
 ]
 ON_THE_HOST = [
     {"temperature": 1, "presence_penalty": 1},
@@ -170,6 +172,25 @@ def test_steps_with_several_rows_for_a_sequence_are_sampled_on_the_host(tiny_mod
     later += [{"prompt": "Score this", "echo": True, "logprobs": 1, "max_tokens": 2}]
     for batch in (requests(PLAIN), later, requests(PLAIN)):
         assert replies(device.run(batch)) == replies(host.run(batch))
+
+
+def test_a_step_that_llama_cpp_splits_is_computed_again_for_its_logits(tiny_model, monkeypatch):
+    make = lib.llama_init_from_model
+
+    def with_micro_batches(model, params):
+        params.n_ubatch = 10
+        return make(model, params)
+
+    monkeypatch.setattr(lib, "llama_init_from_model", with_micro_batches)
+    host, device = both(tiny_model)
+    assert replies(device.run(requests(PLAIN))) == replies(host.run(requests(PLAIN)))
+
+
+@pytest.mark.parametrize("full_windows", [True, False])
+def test_with_short_windows_an_uneven_step_does_not_keep_its_logits(tmp_path, full_windows):
+    _, device = both(WRITERS["gemma3"](tmp_path / "m.gguf"), full_windows=full_windows)
+    chunks = [Chunk(slot, 0, [9] * (1 + slot % 2), 1) for slot in range(12)]
+    assert device.engine._backend.decode(chunks).is_on_device == full_windows
 
 
 def test_a_job_that_is_withdrawn_with_a_step_under_way_resumes_exactly(tiny_model):

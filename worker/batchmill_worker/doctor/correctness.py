@@ -26,6 +26,21 @@ def sample_replies(trial: Trial) -> list[Reply]:
     return trial.run(_PROMPTS, temperature=0, max_tokens=8, ignore_eos=True, echo=True, logprobs=0)
 
 
+def check_sampling(trial: Trial) -> Finding:
+    """A full step's tokens may be drawn on the GPU, but never if their logprobs are wanted."""
+    prompts = [f"{number}." for number in range(trial.ready.sizes.parallel)]
+    there, here = (
+        trial.run(prompts, temperature=0, max_tokens=2, ignore_eos=True, logprobs=logprobs)
+        for logprobs in (None, 0)
+    )
+    same = sum(a.token_ids == b.token_ids for a, b in zip(there, here, strict=True))
+    text = f"{same} of {len(prompts)} replies are the same when their tokens are drawn on the CPU"
+    # Rounding changes some of them.
+    if same >= len(prompts) // 2:
+        return Finding("sampling", text)
+    return Finding("sampling", f"only {text}; use --no-kernels", "problem")
+
+
 def compare(replies: list[Reply], references: list[Reply]) -> Finding:
     gaps = [gap for pair in zip(replies, references, strict=True) for gap in _gaps(*pair)]
     text = (

@@ -30,10 +30,13 @@ def _try(config: WorkerConfig) -> Iterator[Finding]:
     speeds = {}
     with open_trial(replace(setup, reports_memory=True), hang_seconds) as trial:
         yield from _memory_plan(config, trial.ready)
-        replies = correctness.sample_replies(trial)
+        # In this order: the first starts a GPU's sampling, and the last pauses it.
+        if trial.ready.gpu_names:
+            yield correctness.check_sampling(trial)
         for parallel, rate in speed.measure_speeds(trial):
             speeds[parallel] = rate
             yield Finding("speed", f"{rate:,.0f} tokens/s with --parallel {parallel}")
+        replies = correctness.sample_replies(trial)
     plain = replace(setup, options=correctness.reference_options(config.options))
     with open_trial(plain, hang_seconds) as reference:
         yield correctness.compare(replies, correctness.sample_replies(reference))

@@ -23,7 +23,7 @@ from batchmill_worker.executor.llama import bindings, devices, library, loading
 from batchmill_worker.executor.llama.context import Context
 from batchmill_worker.executor.llama.device.graph import Graph
 from batchmill_worker.executor.llama.kernels import build
-from batchmill_worker.executor.llama.machine import GPU_RESERVE_BYTES
+from batchmill_worker.executor.llama.machine import GPU_RESERVE_BYTES, free_memory
 from batchmill_worker.executor.sampling import on_device
 from batchmill_worker.protocol import (
     Inspection,
@@ -95,6 +95,9 @@ def _sample_on(gpu: devices.Gpu, context: Context, vocabulary: int) -> tuple[str
     memory = on_device.memory_needed(context.slots, vocabulary)
     if memory + GPU_RESERVE_BYTES > gpu.free_bytes():
         reason = f"that takes {memory // 2**20} MiB more; lower --kv-cache or --parallel"
+    # With samplers, llama.cpp makes its buffer for logits four times as large.
+    elif (main := 16 * context.max_outputs * vocabulary) > free_memory() / 2:
+        reason = f"that takes {main // 2**20} MiB of main memory; lower --parallel"
     elif on_device.agrees_with_the_host(graph := Graph(gpu.handle, memory), vocabulary):
         context.keep_logits(graph)
         return ()

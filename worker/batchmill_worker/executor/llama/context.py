@@ -42,6 +42,7 @@ class Context:
         self.step_cost = _GPU_STEP_COST if model.on_gpu else _CPU_STEP_COST
         self.gil_free = threading.Event()
         self._returns_early = model.on_gpu and not model.placement.cpu_moe
+        self._has_short_windows = model.has_window and not sizes.full_windows
         self._keeper: LogitsKeeper | None = None
         self._graph: Graph | None = None
         self._vocabulary_size = model.vocabulary.size
@@ -67,14 +68,21 @@ class Context:
         self._batch.fill(chunks)
         outputs = [chunk.outputs for chunk in chunks]
         shape = (sum(outputs), self._vocabulary_size)
-        keeper = self._keeper if self._keeper and self._keeper.will_keep(outputs) else None
+        keeper = self._keeper
+        # If short windows are full, llama.cpp splits an uneven step, which cannot be redone.
+        if keeper and self._has_short_windows and len({len(c.tokens) for c in chunks}) > 1:
+            keeper.turn_off()
+        keeper = keeper if keeper and keeper.will_keep(outputs) else None
         if not self._process(holding_gil=bool(keeper)):
             return None
         if not shape[0]:
+            if keeper:
+                # Or the next step would wait for this one while holding the GIL.
+                DeviceLogits(self._handle, shape, self.gil_free).wait()
             return np.empty(shape, np.float32)
         kept = keeper.tensor() if keeper else None
         if keeper and kept and kept.ne[1] != shape[0]:
-            # A full sliding window made llama.cpp split the step, so some of its logits are lost.
+            # This model's cache has split the step after all, so some of its logits are lost.
             keeper.turn_off()
             for chunk in chunks:
                 self.truncate(chunk.slot, chunk.start)

@@ -16,6 +16,7 @@ from batchmill_worker.executor.sampling.distribution import Filters, RandomKey, 
 
 # Below this, dividing by the temperature overflows, and the outcome is the top token anyway.
 _GREEDY_BELOW = 1e-5
+_LARGEST_VOCABULARY = 2**31
 # Rows are drawn in groups of this many logits: enough to hide NumPy's cost for each call.
 _GROUP_LOGITS = 2**21
 # More threads than this would only wait for the interpreter, and for memory.
@@ -48,7 +49,7 @@ class SamplingParams:
         bias = (request.logit_bias or {}) | dict.fromkeys(banned, -math.inf)
         filters = Filters(
             temperature=1.0 if request.temperature is None else request.temperature,
-            top_k=max(request.top_k or 0, 0),
+            top_k=min(max(request.top_k or 0, 0), _LARGEST_VOCABULARY),
             top_p=1.0 if request.top_p is None else request.top_p,
             min_p=request.min_p or 0.0,
         )
