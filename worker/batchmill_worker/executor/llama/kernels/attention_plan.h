@@ -95,6 +95,8 @@ inline void cut_into_tiles(const std::vector<long>& cells, const std::vector<lon
     // The cost of one cell, where a vector of queries costs 1.
     constexpr float kRead = 0.5f, kQueryAlone = 1.5f / kLanes;
     constexpr long kMostQueries = 12 * kLanes, kSetUpCells = 4;
+    // Tokens that share little stay in small tiles, or one thread would be left with all the work.
+    constexpr long kOwnCells = 512;
     const float alone = kRead + group * kQueryAlone;
     const long count = cells.size(), most = std::max(1L, kMostQueries / group);
     thread_local std::vector<Tile> last;  // the last tile of the best cut of the first n tokens
@@ -108,6 +110,7 @@ inline void cut_into_tiles(const std::vector<long>& cells, const std::vector<lon
         for (long first = end - 1; first >= 0 && end - first <= most && common; first--) {
             const long tokens = end - first;
             total += cells[first];
+            if (tokens > 1 && total - tokens * common > std::max(kOwnCells, 8 * common)) break;
             const float together = kRead + ceil_div(tokens * group, kLanes);
             const float cost =
                 (common + kSetUpCells) * together + (total - tokens * common) * alone;
