@@ -12,7 +12,7 @@
 namespace batchmill {
 namespace {
 
-// A task converts up to kRows rows of weights to floats, kDepth columns at a time.
+// A task takes up to kRows rows of weights, kDepth columns at a time, as floats or as they lie.
 constexpr long kRows = 4 * kTileRows, kDepth = kLanes == 16 ? 96 : 192;
 constexpr long kPanelStride = kDepth + kLanes;  // spreads a column over the cache's banks
 constexpr long kFewTokens = 12;
@@ -37,10 +37,6 @@ struct Floats {
     using Operation = MultiplyAdd;
     static constexpr long kNumbers = 1;  // in each 32 bits
 
-    static void read_weights(ggml_type type, const char* from, float* to, long count) {
-        read_floats(type, from, to, count);
-    }
-
     static void pack_tokens(const float* from, long stride, long tokens, long count, float* to) {
         transpose(from, stride, tokens, count, to, round_up(tokens, kLanes));
     }
@@ -54,10 +50,6 @@ struct Pairs {
 
     static BATCHMILL_INLINE Vec apply(Vec sum, Vec a, Vec b) {
         return _mm512_dpbf16_ps(sum, (__m512bh)a, (__m512bh)b);
-    }
-
-    static void read_weights(ggml_type, const char* from, float* to, long count) {
-        std::memcpy(to, from, count * sizeof(float));
     }
 
     static void pack_tokens(const float* from, long stride, long tokens, long count, float* to) {
@@ -75,7 +67,9 @@ struct Pairs {
 
 template <class Form>
 void multiply(const Thread& thread, ggml_tensor* op) {
-    using Product = Gemm<Fixed<kPanelStride>, Fixed<1>, Prefetch, typename Form::Operation>;
+    constexpr bool kConverts = Form::kNumbers == 1;
+    using RowStride = std::conditional_t<kConverts, Fixed<kPanelStride>, long>;
+    using Product = Gemm<RowStride, Fixed<1>, Prefetch, typename Form::Operation>;
     const ggml_tensor *weights = op->src[0], *input = op->src[1];
     const long rows = weights->ne[1], depth = weights->ne[0] / Form::kNumbers;
     const long tokens = ggml_nrows(input), padded = round_up(tokens, kLanes);
@@ -101,19 +95,22 @@ void multiply(const Thread& thread, ggml_tensor* op) {
     float* const sums = sums_buffer.reserve(kRows * padded);
     alignas(kCacheLine) float panel[kRows][kPanelStride];
     const auto* const data = static_cast<const char*>(weights->data);
+    RowStride stride = {};
+    if constexpr (!kConverts) stride = depth;
     for_each_task(thread, weights, kRows, [&](long row, long end, uintptr_t ahead) {
         const long height = end - row;
         for (long k = 0; k < depth; k += kDepth) {
             const long count = std::min(kDepth, depth - k);
-            for (long r = 0; r < height; r++)
-                Form::read_weights(weights->type, data + (row + r) * weights->nb[1] + k * bytes,
-                                   panel[r], count);
+            const char* const first = data + row * weights->nb[1] + k * bytes;
+            const float* numbers = kConverts ? panel[0] : reinterpret_cast<const float*>(first);
+            for (long r = 0; r < height && kConverts; r++)
+                read_floats(weights->type, first + r * weights->nb[1], panel[r], count);
             for (long group = 0; group < groups; group++) {
                 const long width = width_of(group);
                 const float* x = block_of(k, group);
                 float* to = sums + group * kGroup * kRows;
                 const Prefetch next{ahead, group ? 0 : bytes};
-                Product gemm{panel[0], {}, {}, x, width, to, width, count, k > 0, next};
+                Product gemm{numbers, stride, {}, x, width, to, width, count, k > 0, next};
                 gemm.run(height, width / kLanes);
                 ahead = gemm.ahead.address;
             }

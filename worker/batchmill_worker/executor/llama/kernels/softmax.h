@@ -88,6 +88,9 @@ class Softmax {
         float* const scores =
             scratch.reserve(heads * kAloneBlock + kAloneRun * std::max(keys.padded, values.padded));
         float* const rows = scores + heads * kAloneBlock;
+        // Each later block is asked for while the one before it is computed.
+        for (long i = 0; i < kAloneBlock; i++)
+            for (long kv = 0; kv < kv_heads_; kv++) keys.prefetch(cells, i, kv);
         for (long start = 0; start < cells.count; start += kAloneBlock) {
             const Cells block = cells.from(start, kAloneBlock);
             const Cells next = cells.from(start + kAloneBlock, kAloneBlock);
