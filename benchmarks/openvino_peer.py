@@ -65,7 +65,7 @@ class OpenVino:
     def tuned(self, requests: list[Request], prompts: list[array]) -> "OpenVino":
         """Try each change on top of the best so far."""
         best, seconds = self, math.inf
-        changes = [{"in_flight": count} for count in (16, 4, 64) if count < len(requests) * 2]
+        changes = [{"in_flight": count} for count in (16, 4, 64) if count < len(requests) * 4]
         for change in [*changes, {"kv_type": "f16"}, {"step_tokens": 128}]:
             trial = replace(best, **change)
             run = trial.run(requests, prompts, give_up_after=seconds)
