@@ -1,10 +1,11 @@
 """Arrow columns as readable JSON values and back, so that Parquet's columns return as they came."""
 
 import base64
+import json
 import math
 import struct
 import uuid
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from datetime import date, datetime, timedelta
 from typing import Any, NamedTuple
 
@@ -32,6 +33,9 @@ class _Codec(NamedTuple):
 
 def to_values(column: pa.Array) -> list[Any]:
     codec = _codec(column.type)
+    if types.is_dictionary(column.type):
+        # The cast comes first, since Arrow cannot pick from a view.
+        column = column.dictionary.cast(codec.carrier).take(column.indices)
     values: list[Any] = column.cast(codec.carrier).to_pylist()
     return list(map(codec.out, values)) if codec.encode else values
 
@@ -41,9 +45,33 @@ def to_column(values: list[Any], kind: pa.DataType) -> pa.Array:
     return pa.array(list(map(codec.back, values)), codec.carrier).cast(kind)
 
 
+def column_builder(
+    kind: pa.DataType, categories: list[Any] | None
+) -> Callable[[Iterable[Any]], pa.Array]:
+    if categories is None:
+        return lambda values: to_column(list(values), kind)
+    dictionary = to_column(categories, kind.value_type)
+    codes = {json.dumps(value): code for code, value in enumerate(categories)}
+
+    def build(values: Iterable[Any]) -> pa.Array:
+        indices = pa.array([codes.get(json.dumps(value)) for value in values], kind.index_type)
+        return pa.DictionaryArray.from_arrays(indices, dictionary, ordered=kind.ordered)
+
+    return build
+
+
 def pack_schema(schema: pa.Schema) -> str:
+    """Other programs' notes are dropped, since Spark's, for one, would hide the new columns."""
     fields = [field.with_type(_returnable(field.type)) for field in schema]
-    return base64.b64encode(pa.schema(fields).serialize().to_pybytes()).decode()
+    notes = {k: v for k, v in (schema.metadata or {}).items() if k in (b"pandas", b"huggingface")}
+    if b"pandas" in notes:
+        described = json.loads(notes[b"pandas"])
+        # It would try to make numbers or tuples of the new columns' names too.
+        if [level.get("pandas_type") for level in described.get("column_indexes", ())] != [
+            "unicode"
+        ]:
+            notes[b"pandas"] = json.dumps(described | {"column_indexes": []})
+    return base64.b64encode(pa.schema(fields, notes).serialize().to_pybytes()).decode()
 
 
 def unpack_schema(packed: str) -> pa.Schema:
@@ -51,9 +79,14 @@ def unpack_schema(packed: str) -> pa.Schema:
 
 
 def _returnable(kind: pa.DataType) -> pa.DataType:
-    """Arrow cannot cast to every dictionary or view."""
-    if types.is_dictionary(kind) and "string" not in str(kind.value_type):
-        return kind.value_type
+    """Arrow cannot cast to every view."""
+    if types.is_dictionary(kind):
+        values = pa.large_string() if kind.value_type == pa.string_view() else kind.value_type
+        values = _returnable(values)
+        # Arrow cannot hand such categories, as `pandas.cut` makes, back to pandas.
+        if isinstance(values, pa.BaseExtensionType) or types.is_nested(values):
+            return values
+        return pa.dictionary(kind.index_type, values, kind.ordered)
     try:
         to_column([None], kind)
     except pa.ArrowException:

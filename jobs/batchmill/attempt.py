@@ -40,6 +40,8 @@ class Reply:
     """The tokens' logprobs, in the executor's own form."""
     logprobs: str | None = None
     """The same as OpenAI's JSON, in a whole reply."""
+    probabilities: str | None = None
+    """Each label's, as a JSON object."""
 
     @property
     def tokens(self) -> int:

@@ -6,6 +6,8 @@ from batchmill.errors import InputError
 
 INPUTS = ("jsonl", "json", "csv", "tsv", "parquet", "text")
 OUTPUTS = ("jsonl", "flat-jsonl", "csv", "tsv", "parquet")
+ENDED = ("succeeded", "failed", "cancelled", "expired")
+"""The statuses that an export can be limited to."""
 _OTHER_ENDINGS = {"ndjson": "jsonl", "tab": "tsv", "pq": "parquet", "txt": "text"}
 
 
@@ -14,7 +16,7 @@ def is_gzip(path: Path) -> bool:
 
 
 def of_input(path: Path, name: str) -> str:
-    if (kind := _of_name(path) or "jsonl") in INPUTS:
+    if (kind := of_name(path) or "jsonl") in INPUTS:
         return kind
     if kind in ("xlsx", "xls", "ods"):
         raise InputError(f"{name}: is a workbook; save its sheet as CSV")
@@ -22,13 +24,13 @@ def of_input(path: Path, name: str) -> str:
 
 
 def of_output(path: Path) -> str:
-    if (kind := _of_name(path)) in OUTPUTS:
+    if (kind := of_name(path)) in OUTPUTS:
         return kind
     raise InputError(
         f"{path}: the name must end in .jsonl, .csv, .tsv or .parquet, or give --output-format"
     )
 
 
-def _of_name(path: Path) -> str:
+def of_name(path: Path) -> str:
     ending = Path(path.stem if is_gzip(path) else path.name).suffix.lower().removeprefix(".")
     return _OTHER_ENDINGS.get(ending, ending)

@@ -4,7 +4,7 @@ It is gathered during the submit, so that an export knows its header before its 
 """
 
 import json
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from typing import Any
 
 from pydantic import BaseModel, ConfigDict
@@ -15,18 +15,29 @@ _SCALARS = ("null", "boolean", "integer", "number", "string")
 
 
 class Layout(BaseModel):
-    """A kind is a JSON scalar's, or a list's as in `string[]`. Any other value counts as text."""
+    """A kind is a JSON scalar's, or a list's as in `string[]`. Any other value counts as text.
+
+    `long` is for integers that a float would round.
+    """
 
     model_config = ConfigDict(ser_json_bytes="base64", val_json_bytes="base64")
 
     columns: dict[str, str] | None = None
     """`None` if they are not known, or are too many."""
     properties: dict[str, str] = {}
+    whole_reply: str | None = None
+    """The kind of a JSON reply that is no object, such as a bare enum's."""
+    labels: dict[str, None] = {}
+    """Those that have probabilities."""
     arrow_schema: str | None = None
-    """The exact types of a Parquet file's columns."""
+    """The exact types of the columns of a Parquet file or a data frame."""
+    categories: dict[str, list[Any]] = {}
+    """The values of its categorical columns, in their order, with any that no row has."""
     has_logprobs: bool = False
     source: bytes | None = None
     """The path of the file that it was read from, which no export may replace."""
+    other_sources: list[bytes] = []
+    """The shards after the first."""
 
     def note_row(self, row: Mapping[str, Any]) -> None:
         if (columns := self.columns) is None:
@@ -37,8 +48,15 @@ class Layout(BaseModel):
         if len(columns) > MAX_COLUMNS:
             self.columns = None
 
+    def note_labels(self, labels: Iterable[str]) -> None:
+        for label in labels:
+            if len(self.labels) < MAX_COLUMNS:
+                self.labels[label] = None
+
     def note_schema(self, source: str) -> None:
         root = json.loads(source)
+        if (kind := _kind_in(root, root)) not in ("json", "null"):
+            self.whole_reply = _common(self.whole_reply or "null", kind)
         for branch in _branches(root, root):
             properties = branch.get("properties")
             for name, schema in properties.items() if isinstance(properties, dict) else ():
@@ -60,13 +78,15 @@ def implied_row(
 
 
 def _kind_of(value: object) -> str:
-    if type(value) is int and not -(2**63) <= value < 2**63:
-        return "string"
+    if type(value) is int and abs(value) > 2**53:
+        return "long" if -(2**63) <= value < 2**63 else "string"
     return _KINDS.get(type(value), "string")
 
 
 def _common(*kinds: str) -> str:
     distinct = set(kinds) - {"null"}
+    if distinct == {"integer", "long"}:
+        return "long"
     if len(distinct) > 1:
         return "number" if distinct == {"integer", "number"} else "string"
     return distinct.pop() if distinct else "null"
@@ -111,4 +131,4 @@ def _kind_in(schema: object, root: dict[str, Any], *, in_list: bool = False) -> 
                 kinds.append(f"{item}[]" if item in _SCALARS else "json")
             else:
                 kinds.append(name if name in _SCALARS else "json")
-    return _common(*kinds)
+    return _common(*kinds).replace("long", "integer")

@@ -26,3 +26,7 @@ def default_alias(model: str) -> str:
     if model and os.path.isdir(model):  # noqa: PTH112
         return Path(os.path.abspath(model)).name  # noqa: PTH100
     return model
+
+
+def checked_alias(model: str, alias: str | None = None) -> str:
+    return check_name("the model's name", default_alias(model) if alias is None else alias)

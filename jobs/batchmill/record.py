@@ -2,11 +2,14 @@
 
 import json
 from datetime import UTC, datetime
-from typing import Any, NamedTuple
+from typing import Any, Literal, NamedTuple
 
 from pydantic_core import from_json
 
 from batchmill.layout import implied_row
+
+Use = Literal["result", "line", "row"]
+"""What records are read for: a `Result`, a line of OpenAI's output, or a flat row."""
 
 _lenient = json.JSONDecoder(parse_constant=lambda _: None)
 
@@ -33,6 +36,8 @@ class Record(NamedTuple):
     schema_key: str | None
     prompt: str | None
     cells: str | None
+    body: str | None
+    reused_from: str | None
     choice_index: int | None
     seed: int
     finish_reason: str | None
@@ -42,6 +47,7 @@ class Record(NamedTuple):
     completion_tokens: int
     reasoning_tokens: int
     logprobs: str | None
+    probabilities: str | None
     text: str | None
     exact_text: bytes | None
     reasoning: str | None

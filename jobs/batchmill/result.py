@@ -6,6 +6,8 @@ from typing import Any, Literal
 
 from pydantic import BaseModel, ConfigDict, JsonValue, PrivateAttr, computed_field
 
+from batchmill.request import Request
+
 Status = Literal[
     "queued",  # waits for a worker
     "running",  # a worker holds it
@@ -52,6 +54,8 @@ class Choice(_Record):
     logprobs: JsonValue = None
     completion_tokens: int = 0
     reasoning_tokens: int = 0
+    probabilities: dict[str, float] | None = None
+    """Each label's, if the request set `choice_probabilities`."""
     _schema_key: str | None = PrivateAttr(None)
     _reply_class: type[BaseModel] | None = PrivateAttr(None)
 
@@ -96,6 +100,21 @@ class Result(_Record):
     started_at: datetime | None
     finished_at: datetime
     metadata: dict[str, JsonValue] | None
+    reused_from: str | None = None
+    """The job whose result this is a copy of."""
+    _body: str | None = PrivateAttr(None)
+
+    @property
+    def request(self) -> Request | None:
+        """What was asked, with the batch's defaults. `None` for a row that gave no request."""
+        if self._body is None:
+            return None
+        own = {"custom_id": self.custom_id, "metadata": self.metadata, "model": self.model}
+        return Request.model_validate_json(self._body).model_copy(update=own)
+
+    @property
+    def probabilities(self) -> dict[str, float] | None:
+        return self.choices[0].probabilities if self.choices else None
 
     @property
     def text(self) -> str | None:
@@ -162,6 +181,10 @@ class BatchStatus(_Record):
     """Those that have worked on it."""
     strict_model: bool = False
     origin: Origin = Origin()
+    reused: int = 0
+    """Those of the succeeded jobs whose result is a copy."""
+    reused_tokens: int = 0
+    """The completion tokens that were copied, also into replies that then went on."""
 
     @computed_field  # type: ignore[prop-decorator]
     @property

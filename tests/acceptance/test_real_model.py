@@ -12,6 +12,7 @@ from itertools import cycle
 from pathlib import Path
 
 import pyarrow.parquet as pq
+import pytest
 from openai.types.chat import ChatCompletion
 
 from batchmill_worker import count_tokens
@@ -109,6 +110,50 @@ def test_through_client_redis_worker_and_postgresql(fleet):
         (r.text, r.finish_reason, r.usage.prompt_tokens, r.usage.completion_tokens)
         for r in sorted(results, key=lambda result: result.job_id)
     ] == EXPECTED
+
+
+def test_label_probabilities_are_those_of_transformers(shell):
+    expected = {
+        "Is the sky green? Answer yes or no.": {
+            "Yes": 0.1359,
+            "No": 0.2432,
+            "Yes, it is": 0.3267,
+            "No, it is blue": 0.2942,
+        },
+        "Name a large American city.": {
+            "New York": 0,
+            "New York City": 0.1624,
+            "New Orleans": 0.0291,
+            "Los Angeles": 0.0367,
+            "São Paulo": 0.7718,
+        },
+    }
+    rows = [{"prompt": text, "guided_choice": list(labels)} for text, labels in expected.items()]
+    file = write_jsonl(shell.folder / "in.jsonl", [*rows[1:], {"prompt": rows[0]["prompt"]}])
+    choices = [flag for label in rows[0]["guided_choice"] for flag in ("--choice", label)]
+    options = [*choices, "--probabilities", "--temperature", 0, "--output-format", "flat-jsonl"]
+    for row in parse_jsonl(shell.run("run", file, "--model", MODEL, *SMALL, *options).stdout):
+        labels = expected[row["prompt"]]
+        assert {label: row[f"p_{label}"] for label in labels} == pytest.approx(labels, abs=0.02)
+        assert row["text"] == max(labels, key=labels.get)
+
+
+@pytest.mark.parametrize(
+    ("name", "output"),
+    [
+        ("majority_vote", r"country,text\nFrance,Paris\nItaly,\w+\nJapan,\w+"),
+        ("generate_then_judge", r"id,grade(\n[123],[1-5]){3}"),
+        (
+            "label_with_threshold",
+            r"id,label,p_Positive(\n00\d,(Positive|Negative|unsure),0\.\d+){4}",
+        ),
+    ],
+    ids=["vote", "judge", "threshold"],
+)
+def test_the_examples_that_need_no_server_run(shell, name, output):
+    command = [sys.executable, EXAMPLES / f"{name}.py", MODEL]
+    printed = subprocess.check_output(command, cwd=shell.folder, env=shell.env, text=True)
+    assert re.fullmatch(output, printed.strip())
 
 
 def test_counts_without_generating():

@@ -77,6 +77,11 @@ def test_its_database_opens_whole_and_its_jobs_resume(restored, broker_url):
     batches = query(restored.url, "SELECT * FROM batch_summary")
     assert len(batches) == len(restored.shown["views"]["batch_summary"])
 
+    with Client(restored.url, broker_url) as client:
+        seeded = client.submit(freeze.sampled([2, 1]), model="m", reuse=True)
+        table = restored.run(*freeze.SUBMIT[:-4], "--reuse", stdin=freeze.TABLE).stdout.strip()
+        assert (seeded.wait(60).reused, client.batch(table).wait(60).reused) == (2, 2)
+
 
 @each_release
 def test_its_batches_stay_with_their_model(restored, broker_url):

@@ -65,7 +65,8 @@ def test_what_the_first_schema_stored_opens_whole_and_its_jobs_still_run(
     with closing(Database(url)) as database:
         database.upgrade()
         after = query(url, "SELECT * FROM results ORDER BY job_id")
-        assert after == [{**row, "restarts": 0, "error_code": None} for row in before]
+        added = {"restarts": 0} | dict.fromkeys(["error_code", "reused_from", "probabilities"])
+        assert after == [row | added for row in before]
         assert {"text": "kept 中"} in query(url, "SELECT * FROM users_own")
         assert leases.revoke(database) == ["job_1_1"]
         outcomes.record(database, [success(*claims.claim(database, worker(), 9))])

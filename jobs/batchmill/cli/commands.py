@@ -1,12 +1,9 @@
 """The commands and their options. Each imports what it needs, so `--help` stays quick."""
 
-import gc
 import os
 import sys
 from contextlib import suppress
 from datetime import datetime, timedelta
-from functools import partial
-from importlib.util import find_spec
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -15,12 +12,12 @@ import click
 from batchmill.cli import operations, options, reports
 from batchmill.cli.options import Values
 from batchmill.errors import BatchmillError, InputError, RefusedFileError
-from batchmill.names import check_name, default_alias
+from batchmill.names import checked_alias
 from batchmill.terminal import interrupt_once, say, start_logging
+from batchmill.worker_extra import has_worker_extra, require_worker_extra
 
 if TYPE_CHECKING:
     from batchmill.client.connections import Connections
-    from batchmill.inputs.input_file import InputFile
 
 _REFUSED, _INTERRUPTED = 2, 130
 
@@ -29,8 +26,6 @@ class _Group(click.Group):
     def invoke(self, ctx: click.Context) -> Any:
         start_logging()
         interrupt_once()
-        # Rows pass in pages of thousands, each of which would set off many collections.
-        gc.set_threshold(50_000)
         try:
             return super().invoke(ctx)
         except BatchmillError as error:
@@ -55,11 +50,13 @@ def cli() -> None:
 
 
 @cli.command()
-@options.file
+@options.files
 @options.model
 @options.output
 @options.output_format()
 @options.name
+@click.option("--reuse", is_flag=True, help="Reuse earlier results even under a new --name.")
+@click.option("--fresh", is_flag=True, help="Generate every row anew.")
 @options.alias
 @options.reading
 @options.schema
@@ -69,11 +66,13 @@ def cli() -> None:
 @options.executor_options
 @options.run_settings
 def run(
-    file: Path,
+    files: tuple[Path, ...],
     model: str,
     output: Path | None,
     output_format: str | None,
     name: str | None,
+    reuse: bool,
+    fresh: bool,
     alias: str | None,
     reading: Values,
     schema: object,
@@ -85,41 +84,44 @@ def run(
 ) -> None:
     """Run a file from start to end, with no servers.
 
-    The same command again does only what is left.
+    The same command again does only what is left. FILE may be a folder or a glob of shards.
     """
-    _require_worker_extra("run")
+    require_worker_extra("batchmill run")
     if gpu is None and not dry_run:
         from batchmill_worker.supervision.child import spawn_early
 
         spawn_early()
     from batchmill.cli.count import preview
-    from batchmill.cli.run import run_file
+    from batchmill.cli.summary import conclude
+    from batchmill.client.local_run import LocalRun
     from batchmill.exports.export import Export
-    from batchmill.settings import load_settings
-    from batchmill_worker.config import plan_workers
-    from batchmill_worker.protocol import Options
+    from batchmill.inputs.options import open_input
+    from batchmill.inputs.shards import would_be_read
 
-    alias = _alias(model, alias)
-    source = _input_file(file, alias, defaults, reading, schema)
-    plan = partial(plan_workers, load_settings(**given), model, alias, Options(**executor), gpu)
+    source = open_input(files, checked_alias(model, alias), defaults | reading | {"schema": schema})
     with _without_broker(given) as connections:
-        read = Path("/dev/stdin") if str(file) == "-" else file
+        local = LocalRun(connections, model, gpu, executor)
+        read = [Path("/dev/stdin") if str(path) == "-" else path for path in source.table.paths]
         export = Export(
-            output, output_format, keep=[read, Path(model), Path(connections.database.location)]
+            output, output_format, keep=[*read, Path(model), Path(connections.database.location)]
         )
+        if export.path and would_be_read(export.path, files):
+            raise InputError(f"{export.path}: would be read as input next time; write it elsewhere")
         if dry_run:
             sys.exit(0 if preview(source, model, executor.get("chat_template")) else 1)
-        succeeded = run_file(connections, source, plan, name, export)
+        ran = local.run(source, name, reuse or None, fresh)
+        succeeded = conclude(connections, ran.batch_id, ran.speed, export)
     sys.exit(0 if succeeded else 1)
 
 
 @cli.command()
-@options.file
+@options.files
 @click.option("--model", help="The workers' name for the model. [default: as the file says]")
 @options.name
 @click.option("--priority", type=int, default=0, help="Higher runs first. [default: 0]")
 @options.deadline
 @options.strict_model
+@click.option("--reuse/--fresh", help="Take the results of earlier, equal rows. [default: fresh]")
 @click.option("--idempotency-key", help="A repeat under this key gives the first batch's id.")
 @options.reading
 @options.schema
@@ -127,12 +129,13 @@ def run(
 @options.request_defaults
 @options.producer_settings
 def submit(
-    file: Path,
+    files: tuple[Path, ...],
     model: str | None,
     name: str | None,
     priority: int,
     deadline: datetime | timedelta | None,
     strict_model: bool,
+    reuse: bool,
     idempotency_key: str | None,
     reading: Values,
     schema: object,
@@ -143,19 +146,19 @@ def submit(
     """Store a file as a batch for the workers, and print its id."""
     from batchmill.cli.count import preview
     from batchmill.client.connections import Connections
-    from batchmill.client.submitting import submit_spool
-    from batchmill.store.submit.spool import Spool
+    from batchmill.client.submitting import submit_input
+    from batchmill.inputs.options import open_input
     from batchmill.store.submit.submissions import Terms
 
-    terms = Terms(priority, deadline, strict_model=strict_model)
-    source = _input_file(file, None if model is None else _alias(model), defaults, reading, schema)
+    terms = Terms(priority, deadline, strict_model=strict_model, reuse=reuse)
+    alias = None if model is None else checked_alias(model)
+    source = open_input(files, alias, defaults | reading | {"schema": schema})
     if dry_run:
         # Most often it is only a name, whose vocabulary the workers alone have.
-        is_model = model and ("/" in model or Path(model).exists()) and _has_worker_extra()
+        is_model = model and ("/" in model or Path(model).exists()) and has_worker_extra()
         sys.exit(0 if preview(source, model if is_model else None, None) else 1)
-    with Connections.checked(**given) as connections, Spool() as spool:
-        source.read(spool)
-        click.echo(submit_spool(connections, spool, name, terms, idempotency_key))
+    with Connections.checked(**given) as connections:
+        click.echo(submit_input(connections, source, name, terms, idempotency_key)[0])
 
 
 @cli.command()
@@ -169,29 +172,30 @@ def worker(
     model: str, alias: str | None, gpu: str | None, executor: Values, service: Values, given: Values
 ) -> None:
     """Serve one model's jobs until Ctrl-C or SIGTERM."""
-    _require_worker_extra("worker")
+    require_worker_extra("batchmill worker")
+    from batchmill.client.local_run import executor_options
     from batchmill.settings import load_settings
     from batchmill_worker.launcher import launch
-    from batchmill_worker.protocol import Options
     from batchmill_worker.service import Service
 
     start_logging(timestamps=True)
-    settings, alias = load_settings(**given), _alias(model, alias)
+    settings, alias = load_settings(**given), checked_alias(model, alias)
     with suppress(KeyboardInterrupt):
-        launch(settings, model, alias, Options(**executor), gpu, Service(**service))
+        launch(settings, model, alias, executor_options(executor), gpu, Service(**service))
 
 
 @cli.command()
-@options.file
+@options.files
 @options.model
 @options.reading
 @options.chat_template
-def count(file: Path, model: str, reading: Values, chat_template: str | None) -> None:
+def count(files: tuple[Path, ...], model: str, reading: Values, chat_template: Path | None) -> None:
     """Count each request's prompt tokens, without generating."""
-    _require_worker_extra("count")
+    require_worker_extra("batchmill count")
     from batchmill.cli.count import count_file
+    from batchmill.inputs.options import open_input
 
-    source = _input_file(file, _alias(model), {}, reading)
+    source = open_input(files, checked_alias(model), reading)
     sys.exit(0 if count_file(source, model, chat_template) else 1)
 
 
@@ -220,21 +224,23 @@ def extend(
             raise InputError("-o and the worker's options need --model")
         operations.extend(target, max_tokens, given)
         return
-    _require_worker_extra("extend --model")
-    from batchmill.cli.run import extend_here
+    require_worker_extra("batchmill extend --model")
+    from batchmill.cli.summary import conclude
+    from batchmill.client.local_run import LocalRun
+    from batchmill.client.reading import check_export
     from batchmill.exports.export import Export
-    from batchmill.settings import load_settings
-    from batchmill_worker.config import plan_workers
-    from batchmill_worker.protocol import Options
+    from batchmill.store.read.progress import find_batch
 
-    plan = partial(
-        plan_workers, load_settings(**given), model, options=Options(**executor), gpu=gpu
-    )
     with _without_broker(given) as connections:
+        local = LocalRun(connections, model, gpu, executor)
         export = Export(
             output, output_format, keep=[Path(model), Path(connections.database.location)]
         )
-        succeeded = extend_here(connections, target, max_tokens, plan, export)
+        batch_id = find_batch(connections.database, target)
+        check_export(connections, batch_id, export)
+        succeeded = conclude(
+            connections, batch_id, local.extend(batch_id, max_tokens).speed, export
+        )
     sys.exit(0 if succeeded else 1)
 
 
@@ -246,13 +252,13 @@ def extend(
 def doctor(model: str | None, gpu: str | None, executor: Values, given: Values) -> None:
     """Check the build, the devices and the servers, and print a report."""
     if model:
-        _require_worker_extra("doctor --model")
+        require_worker_extra("batchmill doctor --model")
     elif gpu or executor.keys() - {"kernels"}:
         raise InputError("the worker's options need --model")
     from batchmill.cli.doctor import examine
     from batchmill.settings import load_settings
 
-    is_well = examine(load_settings(**given), model, gpu, executor, has_worker=_has_worker_extra())
+    is_well = examine(load_settings(**given), model, gpu, executor, has_worker=has_worker_extra())
     sys.exit(0 if is_well else 1)
 
 
@@ -282,29 +288,3 @@ def _without_broker(given: Values) -> "Connections":
     from batchmill.settings import load_settings
 
     return Connections(load_settings(**given))
-
-
-def _input_file(
-    path: Path, model: str | None, defaults: Values, reading: Values, schema: object = None
-) -> "InputFile":
-    from batchmill.inputs.input_file import InputFile
-    from batchmill.request import check_defaults
-
-    return InputFile(path, model, check_defaults(defaults | {"response_format": schema}), **reading)
-
-
-def _alias(model: str, alias: str | None = None) -> str:
-    return check_name("the model's name", default_alias(model) if alias is None else alias)
-
-
-def _has_worker_extra() -> bool:
-    modules = ["llama_cpp", "gguf", "huggingface_hub", "llguidance", "psutil", "pynvml"]
-    return all(map(find_spec, modules))
-
-
-def _require_worker_extra(command: str) -> None:
-    if not _has_worker_extra():
-        raise InputError(
-            f"`batchmill {command}` needs the worker extra; in a checkout, "
-            "install it with: pip install '.[worker]'"
-        )

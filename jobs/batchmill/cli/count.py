@@ -3,12 +3,14 @@
 import sys
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
+from pathlib import Path
 from typing import TYPE_CHECKING
 
 import click
 
 from batchmill.exports.openai_output import json_line
 from batchmill.inputs.input_file import InputFile
+from batchmill.inputs.options import read_chat_template
 from batchmill.request import Request, budget_of
 from batchmill.store.submit.spool import Spool
 from batchmill.terminal import counted, printable, say
@@ -46,14 +48,14 @@ class _Totals:
         )
 
 
-def count_file(source: InputFile, model: str, chat_template: str | None) -> bool:
+def count_file(source: InputFile, model: str, chat_template: Path | None) -> bool:
     """Print a line for each request, then the totals. False if a prompt could not be built."""
     from batchmill_worker.counting import open_prompt_builder
 
     totals = _Totals()
     with Spool() as spool:
         source.read(spool)
-        with open_prompt_builder(model, chat_template) as prompts:
+        with open_prompt_builder(model, read_chat_template(chat_template)) as prompts:
             sys.stdout.buffer.writelines(map(json_line, totals.count(prompts, spool)))
     sys.stdout.flush()
     say(str(totals))
@@ -62,7 +64,7 @@ def count_file(source: InputFile, model: str, chat_template: str | None) -> bool
     return not totals.refused
 
 
-def preview(source: InputFile, model: str | None, chat_template: str | None) -> bool:
+def preview(source: InputFile, model: str | None, chat_template: Path | None) -> bool:
     """Print the first prompt and the totals. False if a prompt could not be built."""
     with Spool() as spool:
         source.read(spool)
@@ -75,7 +77,7 @@ def preview(source: InputFile, model: str | None, chat_template: str | None) -> 
         else:
             from batchmill_worker.counting import open_prompt_builder
 
-            with open_prompt_builder(model, chat_template) as prompts:
+            with open_prompt_builder(model, read_chat_template(chat_template)) as prompts:
                 for number, line in enumerate(totals.count(prompts, spool)):
                     if "error" in line and totals.refused == 1:
                         say(f"{line['custom_id']} would fail: {line['error']}")

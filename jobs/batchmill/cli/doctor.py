@@ -53,10 +53,10 @@ def _findings(
     yield _check_database(settings.database_url)
     yield _check_broker(settings)
     if model:
+        from batchmill.client.local_run import executor_options
         from batchmill_worker.doctor.model import check_model
-        from batchmill_worker.protocol import Options
 
-        yield from check_model(settings, model, Options(**executor), gpu)
+        yield from check_model(settings, model, executor_options(executor), gpu)
 
 
 def _check_database(url: str) -> Finding:

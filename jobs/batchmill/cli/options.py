@@ -1,6 +1,6 @@
 """Options that several commands share. Each group reaches its command as one dict."""
 
-import json
+import logging
 import re
 from collections.abc import Callable
 from datetime import datetime, timedelta
@@ -16,6 +16,11 @@ Command = Callable[..., Any]
 Values = dict[str, Any]
 
 _TOKENS = click.IntRange(2, 2**31 - 256)
+
+# LaTeX's commands are let be.
+_ESCAPE = r"\\(?!(?:ne|neq|not|nu|nabla|newline|text\w*|times|theta|tau|tan|to|top)\b)[nt]"
+
+logger = logging.getLogger(__name__)
 
 
 def _group(
@@ -44,6 +49,20 @@ def _options(**settings: Values) -> dict[str, Callable[[Command], Command]]:
     }
 
 
+def _warn_of_escapes(_context: object, option: click.Parameter, given: Any) -> Any:
+    """A shell passes `\\n` on as two characters. They may be meant, as in LaTeX, so they stay."""
+    for text in given if isinstance(given, tuple) else [given or ""]:
+        # Inside Jinja's braces, a string has escapes of its own.
+        plain = text if option.name == "stop" else re.sub(r"(?s)\{[{%].*?[%}]\}", "", text)
+        if found := re.search(_ESCAPE, plain):
+            meaning = "a new line" if found[0] == "\\n" else "a tab"
+            logger.warning(
+                f"{option.opts[0]}: {found[0]} is read as a backslash and a letter; for {meaning}, "
+                f"write the value in your shell as $'…{found[0]}…'"
+            )
+    return given
+
+
 request_defaults = _group(
     "defaults",
     _options(
@@ -53,7 +72,16 @@ request_defaults = _group(
         top_k={"type": int, "help": "For rows that set none. [default: off]"},
         min_p={"type": float, "help": "For rows that set none. [default: 0]"},
         seed={"type": int, "help": "For rows that set none. [default: drawn for each job]"},
-        stop={"multiple": True, "help": "For rows that set none. May be repeated."},
+        stop={
+            "multiple": True,
+            "callback": _warn_of_escapes,
+            "help": "For rows that set none. May be repeated.",
+        },
+        logprobs={
+            "type": click.IntRange(min=0),
+            "metavar": "N",
+            "help": "Give each token's logprob, and those of the N likeliest tokens.",
+        },
         n={"type": int, "help": "Choices for rows that set none. [default: 1]"},
         presence_penalty={"type": float, "help": "For rows that set none. [default: 0]"},
         frequency_penalty={"type": float, "help": "For rows that set none. [default: 0]"},
@@ -62,24 +90,29 @@ request_defaults = _group(
         repetition_guard={"is_flag": True, "help": "End a reply that has fallen into a loop."},
         schema_in_prompt={"is_flag": True, "help": "Show the model each row's JSON schema."},
         ignore_eos={"is_flag": True, "help": "Never pick an end token, unless a row says so."},
-    ),
+    )
+    | {
+        "guided_choice": click.option(
+            "--choice",
+            "guided_choice",
+            multiple=True,
+            metavar="LABEL",
+            help="The reply is one of these. Give it once for each label.",
+        ),
+        "choice_probabilities": click.option(
+            "--probabilities",
+            "choice_probabilities",
+            is_flag=True,
+            default=None,
+            help="Give each label's probability, in a column p_LABEL.",
+        ),
+    },
 )
-
-
-def _template_source(_context: object, _option: object, path: Path | None) -> str | None:
-    try:
-        source = None if path is None else path.read_text(encoding="utf-8-sig")
-    except (OSError, UnicodeError) as error:
-        raise click.BadParameter(f"{path} cannot be read as UTF-8 text: {error}") from None
-    if source is not None and not ("{{" in source or "{%" in source):
-        raise click.BadParameter(f"{path} is not a Jinja template")
-    return source
 
 
 chat_template = click.option(
     "--chat-template",
     type=click.Path(path_type=Path, readable=False),
-    callback=_template_source,
     metavar="FILE",
     help="A Jinja chat template, in place of the model's own.",
 )
@@ -217,7 +250,13 @@ gpu = click.option(
     metavar="0|0,1|all",
     help="One GPU; one model split over several; or a copy on each. [default: split over all]",
 )
-file = click.argument("file", type=click.Path(path_type=Path, readable=False))
+files = click.argument(
+    "files",
+    metavar="FILE...",
+    nargs=-1,
+    required=True,
+    type=click.Path(path_type=Path, readable=False),
+)
 model = click.option(
     "--model", required=True, help="A GGUF file, a Hugging Face repository or a model's folder."
 )
@@ -225,51 +264,37 @@ alias = click.option("--alias", help="The model's name in jobs. [default: the fi
 name = click.option("--name", help="A name for the batch, to use in place of its id.")
 
 
-def _schema_format(_context: object, _option: object, path: Path | None) -> object:
-    """A JSON schema, bare or inside one of the objects in which OpenAI takes it."""
-    try:
-        given = None if path is None else json.loads(path.read_text(encoding="utf-8-sig"))
-    except (OSError, ValueError, RecursionError) as error:
-        raise click.BadParameter(f"{path} cannot be read as JSON: {error}") from None
-    if path is None or (isinstance(given, dict) and given.get("type") == "json_schema"):
-        return given
-    if not isinstance(given, dict):
-        raise click.BadParameter(f"{path} must hold a JSON schema, which is an object")
-    return {"type": "json_schema", "json_schema": given if "schema" in given else {"schema": given}}
-
-
-def _encoding(_context: object, _option: object, name: str | None) -> str | None:
-    try:
-        "-".encode(name or "utf-8")
-    except (LookupError, UnicodeError):
-        raise click.BadParameter(f"{name!r} is not a text encoding; try cp1252 or utf-16") from None
-    return name
-
-
 schema = click.option(
     "--schema",
     type=click.Path(path_type=Path, readable=False),
-    callback=_schema_format,
     metavar="FILE",
     help="A JSON schema for the replies. Its properties become columns.",
 )
+_JINJA = {"metavar": "JINJA", "callback": _warn_of_escapes}
+_JINJA_FILE = {"metavar": "FILE", "type": click.Path(path_type=Path, readable=False)}
 reading = _group(
     "reading",
     {
-        "input_format": click.option(
+        "format": click.option(
             "--format",
-            "input_format",
             type=click.Choice(file_formats.INPUTS),
             help="The input's format. [default: from its ending]",
         ),
         **_options(
-            encoding={"callback": _encoding, "metavar": "NAME", "help": "[default: utf-8]"},
-            template={"metavar": "JINJA", "help": "Make the prompt of a row: 'Rate: {{ text }}'."},
-            system={"metavar": "JINJA", "help": "A system message, for chats that have none."},
+            encoding={"metavar": "NAME", "help": "[default: utf-8]"},
+            template={**_JINJA, "help": "Make the prompt of a row: 'Rate: {{ text }}'."},
+            template_file={**_JINJA_FILE, "help": "A file that holds the --template."},
+            system={**_JINJA, "help": "A system message, for chats that have none."},
+            system_file={**_JINJA_FILE, "help": "A file that holds the --system."},
             prompt_column={"metavar": "NAME", "help": "[default: prompt or messages]"},
             id_column={"metavar": "NAME", "help": "'' for row numbers. [default: custom_id or id]"},
             raw={"is_flag": True, "help": "A row's prompt is raw text, not a user message."},
             limit={"type": click.IntRange(1, 2**62), "metavar": "N", "help": "Read only N rows."},
+            sample={
+                "type": click.IntRange(1, 2**62),
+                "metavar": "N",
+                "help": "Take N random rows: the same ones, unless --seed changes.",
+            },
             skip_invalid={"is_flag": True, "help": "Store bad rows as failed, and run the rest."},
         ),
         "field_columns": click.option(
@@ -279,9 +304,9 @@ reading = _group(
             metavar="NAME",
             help="This column sets the request field of its name. May be repeated.",
         ),
-        "dropped": click.option(
+        "drop_fields": click.option(
             "--drop-field",
-            "dropped",
+            "drop_fields",
             multiple=True,
             metavar="NAME",
             help="Leave this field out of every request and message. May be repeated.",

@@ -2,13 +2,18 @@
 
 import sys
 from pathlib import Path
+from typing import TYPE_CHECKING
 
 import click
 
+from batchmill import file_formats
 from batchmill.cli import options
 from batchmill.cli.operations import open_target, target
 from batchmill.cli.options import Values
 from batchmill.terminal import counted, say
+
+if TYPE_CHECKING:
+    from batchmill.result import Status
 
 
 @click.command()
@@ -50,10 +55,16 @@ def status(target: str | None, as_json: bool, watch: bool, given: Values) -> Non
 @click.argument("batch")
 @options.output
 @options.output_format("--format")
+@click.option("--status", type=click.Choice(file_formats.ENDED), help="Only jobs that ended so.")
 @click.option("--follow", is_flag=True, help="Go on exporting until the batch is done.")
 @options.producer_settings
 def results(
-    batch: str, output: Path | None, output_format: str | None, follow: bool, given: Values
+    batch: str,
+    output: Path | None,
+    output_format: str | None,
+    status: "Status | None",
+    follow: bool,
+    given: Values,
 ) -> None:
     """Export a batch's results so far, in input order."""
     from batchmill.cli import watching
@@ -63,14 +74,15 @@ def results(
     from batchmill.store.read.progress import find_batch
 
     with Connections.checked(**given) as connections:
-        export = Export(output, output_format, keep=[Path(connections.database.location)])
+        export = Export(output, output_format, [Path(connections.database.location)], status)
         batch_id = find_batch(connections.database, batch)
         reading.check_export(connections, batch_id, export)
         if follow:
             watching.follow(connections, batch_id, export)
             return
         reading.export_batch(connections, batch_id, export)
-        if missing := reading.batch_status(connections, batch_id).total - export.written:
+        now = reading.batch_status(connections, batch_id)
+        if missing := now.queued + now.running if status else now.total - export.written:
             say(f"{counted(missing, 'job')} left out, as not yet ended; --follow waits for them")
 
 

@@ -10,7 +10,7 @@ import click
 from batchmill.exports.openai_output import json_line
 from batchmill.result import BatchStatus, Notice, Origin, Status
 from batchmill.store.read.progress import JobStatus, Overview, WorkerStatus
-from batchmill.terminal import printable
+from batchmill.terminal import counted, printable
 
 Lines = Iterator[tuple[str, str]]
 """Each has a label and a text."""
@@ -35,6 +35,9 @@ def describe(status: BatchStatus) -> Lines:
     prompt = f"{usage.prompt_tokens:,} prompt ({usage.cached_tokens:,} cached)"
     reasoning = f" ({usage.reasoning_tokens:,} reasoning)" * bool(usage.reasoning_tokens)
     yield "tokens", f"{prompt}, {usage.completion_tokens:,} completion{reasoning}"
+    if status.reused or status.reused_tokens:
+        tokens = counted(status.reused_tokens, "completion token")
+        yield "reused", f"{counted(status.reused, 'row')} and {tokens}, from earlier results"
     yield "finish", _listing(status.finish_reasons.items())
     yield from notice_lines(status.waiting, status.warnings)
 

@@ -1,6 +1,7 @@
 """How a batch ended, and what to do next."""
 
 import shlex
+import sys
 from collections import Counter
 from collections.abc import Iterable
 from typing import TextIO
@@ -8,6 +9,9 @@ from typing import TextIO
 import click
 
 from batchmill.cli.status import Lines, describe, labelled
+from batchmill.client import reading
+from batchmill.client.connections import Connections
+from batchmill.exports.export import Export
 from batchmill.result import BatchStatus
 from batchmill.store.db.database import Database
 from batchmill.store.db.tables import INVALID_INPUT
@@ -18,6 +22,20 @@ from batchmill.terminal import counted, say
 
 _BINS, _BAR = 8, 30
 _FAILURES_SHOWN = 3
+
+
+def conclude(connections: Connections, batch_id: str, speed: str, export: Export) -> bool:
+    """Export a batch that has run here, and sum it up. True when every job succeeded."""
+    places = f"the `results` view of {connections.database.location}"
+    # A terminal is no place for a whole batch.
+    if export.path or not sys.stdout.isatty():
+        reading.export_batch(connections, batch_id, export)
+        places = f"{export.path or 'standard output'}, and {places}"
+    else:
+        places += f"; export them with `batchmill results {batch_id} -o FILE.csv`"
+    status = reading.batch_status(connections, batch_id)
+    say_summary(connections.database, status, [("speed", speed), ("results", places)])
+    return status.succeeded == status.total
 
 
 def say_summary(
@@ -88,9 +106,12 @@ def _advice(database: Database, status: BatchStatus, found: Statistics) -> Lines
         command = shlex.join(extend)
         yield "next", f"{cut:,} filled the context; under a larger --context, use: {command}"
     invalid = sum(failures.jobs for failures in found.failures if failures.code == INVALID_INPUT)
-    if again := status.total - status.succeeded - invalid:
+    unusable = sum(f.jobs for f in found.failures if f.code == "invalid_structure")
+    if again := status.total - status.succeeded - invalid - unusable:
         command = shlex.join(["batchmill", "retry", *target])
         then = ", and then the same `run`" * is_local
         yield "next", f"{counted(again, 'job')} did not succeed; try again with: {command}{then}"
+    if unusable:
+        yield "next", f"{counted(unusable, 'job')} failed on a constraint; change it, and run anew"
     if invalid:
         yield "next", f"{counted(invalid, 'row')} gave no request; mend them in a new file"

@@ -7,10 +7,10 @@ from typing import TextIO
 
 import click
 
-from batchmill.cli.meter import LINE_SECONDS, Meter, Notices, Pace, ended
 from batchmill.cli.status import show_batch, show_overview
 from batchmill.client import reading, waits
 from batchmill.client.connections import Connections
+from batchmill.client.meter import LINE_SECONDS, Meter, Notices, Pace, ended
 from batchmill.errors import DatabaseUnavailableError
 from batchmill.exports.export import Export
 from batchmill.result import BatchStatus, Result
@@ -74,7 +74,7 @@ def watch_all(connections: Connections, as_json: bool) -> None:
 def follow(connections: Connections, batch_id: str, export: Export) -> None:
     """A stream gets each job as it ends. A file is replaced now and then, in input order."""
     if export.path is None:
-        pages = waits.ended_jobs(connections, batch_id, None, list, with_rows=export.is_flat)
+        pages = waits.ended_jobs(connections, batch_id, None, list, export.use)
         layout = results.layout_of(connections.database, batch_id)
         export.write(layout, waits.iterate(pages), live=True)
         return

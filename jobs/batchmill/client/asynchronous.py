@@ -1,6 +1,7 @@
 """The client for asyncio. SQL runs in threads, and a wait holds none."""
 
 import asyncio
+import os
 from collections.abc import AsyncIterable, AsyncIterator, Iterable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from datetime import datetime, timedelta
@@ -10,8 +11,10 @@ from typing import TYPE_CHECKING, Any, Generic, Self, TypeVar
 from batchmill.client import reading, submitting, waits
 from batchmill.client.connections import Connections
 from batchmill.client.handles import Batch, Job
+from batchmill.inputs.options import open_input
+from batchmill.names import checked_alias
 from batchmill.request import RequestLike
-from batchmill.result import BatchStatus, Result
+from batchmill.result import BatchStatus, Result, Status
 from batchmill.store.read import progress, results
 from batchmill.store.submit.spool import ReplyClasses
 from batchmill.store.submit.submissions import Terms
@@ -105,6 +108,21 @@ class AsyncBatch(_AsyncHandle[Batch]):
     async def to_arrow(self) -> "pyarrow.Table":
         return await asyncio.to_thread(self._handle.to_arrow)
 
+    async def to_pandas(self) -> Any:
+        return await asyncio.to_thread(self._handle.to_pandas)
+
+    async def to_polars(self) -> Any:
+        return await asyncio.to_thread(self._handle.to_polars)
+
+    async def export(
+        self,
+        path: str | os.PathLike[str],
+        *,
+        format: str | None = None,
+        status: Status | None = None,
+    ) -> int:
+        return await asyncio.to_thread(self._handle.export, path, format=format, status=status)
+
 
 class AsyncClient:
     """As `Client`."""
@@ -130,9 +148,10 @@ class AsyncClient:
         priority: int = 0,
         deadline: datetime | timedelta | None = None,
         idempotency_key: str | None = None,
+        reuse: bool = False,
         **fields: Any,
     ) -> AsyncJob:
-        terms = Terms(priority, deadline)
+        terms = Terms(priority, deadline, reuse=reuse)
         stored = await asyncio.to_thread(
             submitting.enqueue, self._connections, request, model, fields, terms, idempotency_key
         )
@@ -148,13 +167,14 @@ class AsyncClient:
         deadline: datetime | timedelta | None = None,
         idempotency_key: str | None = None,
         strict_model: bool = False,
+        reuse: bool = False,
         **defaults: Any,
     ) -> AsyncBatch:
         """A plain iterable is read in another thread."""
         loop = asyncio.get_running_loop()
         if isinstance(requests, AsyncIterable):
             requests = _drain(requests, loop)
-        terms = Terms(priority, deadline, strict_model=strict_model)
+        terms = Terms(priority, deadline, strict_model=strict_model, reuse=reuse)
         # In one of the loop's threads it could starve the very source that it waits for.
         own_thread = ThreadPoolExecutor(1)
         stored = own_thread.submit(
@@ -169,6 +189,30 @@ class AsyncClient:
         )
         own_thread.shutdown(wait=False)
         return AsyncBatch(self._connections, *await asyncio.wrap_future(stored))
+
+    async def submit_table(
+        self,
+        source: Any,
+        *,
+        model: str | None = None,
+        name: str | None = None,
+        priority: int = 0,
+        deadline: datetime | timedelta | None = None,
+        idempotency_key: str | None = None,
+        strict_model: bool = False,
+        reuse: bool = False,
+        **options: Any,
+    ) -> AsyncBatch:
+        terms = Terms(priority, deadline, strict_model=strict_model, reuse=reuse)
+        table = await asyncio.to_thread(open_input, source, model and checked_alias(model), options)
+        stored = await asyncio.to_thread(
+            submitting.submit_input, self._connections, table, name, terms, idempotency_key
+        )
+        return AsyncBatch(self._connections, *stored)
+
+    async def batches(self) -> list[AsyncBatch]:
+        found = await asyncio.to_thread(progress.batch_ids, self._connections.database)
+        return [AsyncBatch(self._connections, batch_id) for batch_id in found]
 
     async def job(self, job_id: str) -> AsyncJob:
         await asyncio.to_thread(results.check_job, self._connections.database, job_id)

@@ -7,6 +7,8 @@ from typing import Any, Self
 from batchmill.client import submitting, waits
 from batchmill.client.connections import Connections
 from batchmill.client.handles import Batch, Job
+from batchmill.inputs.options import open_input
+from batchmill.names import checked_alias
 from batchmill.request import RequestLike
 from batchmill.result import Result
 from batchmill.store.read import progress, results
@@ -37,10 +39,11 @@ class Client:
         priority: int = 0,
         deadline: datetime | timedelta | None = None,
         idempotency_key: str | None = None,
+        reuse: bool = False,
         **fields: Any,
     ) -> Job:
         """Store one job. A string is one user message; `fields` fill what it leaves unset."""
-        terms = Terms(priority, deadline)
+        terms = Terms(priority, deadline, reuse=reuse)
         stored = submitting.enqueue(
             self._connections, request, model, fields, terms, idempotency_key
         )
@@ -56,18 +59,48 @@ class Client:
         deadline: datetime | timedelta | None = None,
         idempotency_key: str | None = None,
         strict_model: bool = False,
+        reuse: bool = False,
         **defaults: Any,
     ) -> Batch:
         """Store a batch, whole or not at all.
 
         `model` overrides the requests' own; `defaults` fill the fields that they leave unset.
         With `strict_model`, no other fingerprint takes over from the one that starts the batch.
+        With `reuse`, a request that has been answered before gets that answer.
         """
-        terms = Terms(priority, deadline, strict_model=strict_model)
+        terms = Terms(priority, deadline, strict_model=strict_model, reuse=reuse)
         stored = submitting.submit(
             self._connections, requests, model, defaults, name, terms, idempotency_key
         )
         return Batch(self._connections, *stored)
+
+    def submit_table(
+        self,
+        source: Any,
+        *,
+        model: str | None = None,
+        name: str | None = None,
+        priority: int = 0,
+        deadline: datetime | timedelta | None = None,
+        idempotency_key: str | None = None,
+        strict_model: bool = False,
+        reuse: bool = False,
+        **options: Any,
+    ) -> Batch:
+        """Store a file, a folder, a glob or a table as a batch, as `batchmill submit` does.
+
+        `options` are that command's, and any request field as a default.
+        """
+        terms = Terms(priority, deadline, strict_model=strict_model, reuse=reuse)
+        table = open_input(source, model and checked_alias(model), options)
+        stored = submitting.submit_input(self._connections, table, name, terms, idempotency_key)
+        return Batch(self._connections, *stored)
+
+    def batches(self) -> list[Batch]:
+        """All that are stored, the newest first."""
+        return [
+            Batch(self._connections, id) for id in progress.batch_ids(self._connections.database)
+        ]
 
     def job(self, job_id: str) -> Job:
         results.check_job(self._connections.database, job_id)

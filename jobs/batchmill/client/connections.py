@@ -23,8 +23,8 @@ class Connections:
     """Opens each on first use. `batchmill run` never uses the broker, nor imports Celery."""
 
     def __init__(self, settings: Settings) -> None:
+        self.settings = settings
         self.database = Database(settings.database_url)
-        self._broker_url = settings.broker_url
         self._by_process: dict[int, tuple[Broker, Poller]] = {}
         self._warned_of_broker = False
         self._broker_fault: str | None = None
@@ -84,6 +84,6 @@ class Connections:
         if (own := self._by_process.get(pid := os.getpid())) is None:
             from batchmill.broker import Broker
 
-            broker = Broker(self._broker_url)
+            broker = Broker(self.settings.broker_url)
             own = self._by_process.setdefault(pid, (broker, Poller(self.database, broker)))
         return own

@@ -1,14 +1,19 @@
 """Handles on stored jobs and batches."""
 
+import os
 from collections.abc import Iterator
 from functools import partial
-from typing import TYPE_CHECKING
+from importlib import import_module
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
 
 from batchmill.client import reading, waits
 from batchmill.client.connections import Connections
 from batchmill.errors import InputError
-from batchmill.result import BatchStatus, Result
+from batchmill.exports.export import Export
+from batchmill.result import BatchStatus, Result, Status
 from batchmill.store.queue import controls, removal
+from batchmill.store.read import progress
 from batchmill.store.submit.redirect import retry_with_model
 from batchmill.store.submit.spool import ReplyClasses
 
@@ -106,6 +111,28 @@ class Batch(_Handle):
     def to_arrow(self) -> "pyarrow.Table":
         """The jobs that have ended, as flat rows in input order. Call `wait` first for them all."""
         return reading.to_arrow(self._connections, self.id)
+
+    def to_pandas(self) -> Any:
+        """As `to_arrow`, with the index and types that the input had."""
+        return reading.to_pandas(self._connections, self.id)
+
+    def to_polars(self) -> Any:
+        """As `to_arrow`."""
+        return import_module("polars").from_arrow(self.to_arrow())
+
+    def export(
+        self,
+        path: str | os.PathLike[str],
+        *,
+        format: str | None = None,
+        status: Status | None = None,
+    ) -> int:
+        """Write the jobs that have ended, as `batchmill results` does, and return how many."""
+        progress.find_batch(self._database, self.id)  # which raises if the batch is gone
+        export = Export(Path(path), format, [Path(self._database.location)], status)
+        reading.check_export(self._connections, self.id, export)
+        reading.export_batch(self._connections, self.id, export)
+        return export.written
 
     def delete(self) -> None:
         """Remove the batch with all its requests and results, even while it runs."""

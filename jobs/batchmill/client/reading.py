@@ -1,13 +1,14 @@
 """Read how stored work stands and what came of it, for both clients and the command line."""
 
 from dataclasses import replace
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 from batchmill.client.connections import Connections
 from batchmill.exports.export import Export
 from batchmill.exports.flat import FlatTable
 from batchmill.record import Records
 from batchmill.result import BatchStatus, Notice, Result
+from batchmill.store.db import ids
 from batchmill.store.queue import controls
 from batchmill.store.read import progress, results
 from batchmill.store.read.records import result_of
@@ -71,17 +72,30 @@ def typed_result_of(reply_classes: ReplyClasses, job: Records) -> Result:
 
 
 def to_arrow(connections: Connections, batch_id: str) -> "pyarrow.Table":
+    return _flat_table(connections, batch_id)[0]
+
+
+def to_pandas(connections: Connections, batch_id: str) -> Any:
+    from batchmill.exports import arrow_output
+
+    table, job_ids = _flat_table(connections, batch_id)
+    return arrow_output.to_pandas(table, list(map(ids.position_of, job_ids.to_pylist())))
+
+
+def _flat_table(connections: Connections, batch_id: str) -> tuple["pyarrow.Table", "pyarrow.Array"]:
+    """And its column of job ids."""
     from batchmill.exports.arrow_output import to_table
 
     database = connections.database
     progress.find_batch(database, batch_id)  # which raises if the batch is gone
-    table = FlatTable(results.layout_of(database, batch_id))
-    return to_table(table, table.rows(results.in_input_order(database, batch_id, with_rows=True)))
+    flat = FlatTable(results.layout_of(database, batch_id))
+    table = to_table(flat, flat.rows(results.in_input_order(database, batch_id, "row")))
+    return table, table[flat.job_id_column]
 
 
 def export_batch(connections: Connections, batch_id: str, export: Export) -> None:
     """Write its results so far, in input order."""
-    jobs = results.in_input_order(connections.database, batch_id, with_rows=export.is_flat)
+    jobs = results.in_input_order(connections.database, batch_id, export.use)
     export.write(results.layout_of(connections.database, batch_id), jobs)
 
 

@@ -1,9 +1,15 @@
 """Store jobs and wake the workers, for both clients and the command line."""
 
+import json
+import warnings
 from collections.abc import Iterable, Mapping
+from contextlib import suppress
 from typing import Any
 
 from batchmill.client.connections import Connections
+from batchmill.inputs.envelope import is_envelope, open_envelope
+from batchmill.inputs.input_file import InputFile
+from batchmill.inputs.row_settings import with_body_settings
 from batchmill.request import (
     RequestLike,
     check_defaults,
@@ -16,6 +22,11 @@ from batchmill.store.submit import submissions
 from batchmill.store.submit.spool import ReplyClasses, Spool, reply_classes_of
 from batchmill.store.submit.submissions import Terms
 
+_JSON_LINES = (
+    "each line of JSON is sent to the model as a prompt; "
+    "to read the requests in a file, use client.submit_table(path)"
+)
+
 
 def enqueue(
     connections: Connections,
@@ -25,7 +36,9 @@ def enqueue(
     terms: Terms,
     idempotency_key: str | None,
 ) -> tuple[str, ReplyClasses]:
-    parsed = parse_request({} if request is None else request, model=model, defaults=fields)
+    parsed = parse_request(
+        {} if request is None else _opened(request), model=model, defaults=fields
+    )
     job_id = submissions.add_job(connections.database, parsed, terms, idempotency_key)
     connections.wake_workers([str(parsed.model)])
     return job_id, reply_classes_of(parsed)
@@ -41,10 +54,42 @@ def submit(
     idempotency_key: str | None,
 ) -> tuple[str, ReplyClasses]:
     defaults = check_defaults({**defaults, "model": model})
+
+    def prepare(request: RequestLike) -> RequestLike:
+        if not spool.counts and isinstance(request, str) and _is_json_line(request):
+            warnings.warn(_JSON_LINES, stacklevel=5)
+        return _opened(request)
+
     with Spool() as spool:
         spool.origin = Origin(defaults=defaults_as_json(defaults))
-        parse_each(requests, spool.add, model=model, defaults=defaults)
+        parse_each(requests, spool.add, model=model, defaults=defaults, prepare=prepare)
         return submit_spool(connections, spool, name, terms, idempotency_key), spool.reply_classes
+
+
+def submit_input(
+    connections: Connections,
+    source: InputFile,
+    name: str | None,
+    terms: Terms,
+    idempotency_key: str | None,
+) -> tuple[str, ReplyClasses]:
+    with Spool() as spool:
+        source.read(spool)
+        return submit_spool(connections, spool, name, terms, idempotency_key), spool.reply_classes
+
+
+def _opened(request: RequestLike) -> RequestLike:
+    """The request in a line of OpenAI's batch format."""
+    if isinstance(request, Mapping) and is_envelope(line := dict(request)):
+        return with_body_settings(open_envelope(line))
+    return request
+
+
+def _is_json_line(text: str) -> bool:
+    with suppress(ValueError, RecursionError):
+        if isinstance(value := json.loads(text.removeprefix("\ufeff")), dict):
+            return text.endswith("\n") or bool(value.keys() & {"body", "messages", "prompt"})
+    return False
 
 
 def submit_spool(

@@ -9,7 +9,7 @@ from batchmill.client.connections import Connections
 from batchmill.client.polling import ANY_JOB, Ask, Wait
 from batchmill.client.reading import batch_status
 from batchmill.errors import InputError, JobFailedError, JobRestartedError
-from batchmill.record import Records
+from batchmill.record import Records, Use
 from batchmill.result import BatchStatus, Result
 from batchmill.store.db.database import Database
 from batchmill.store.queue import checkpoints, controls
@@ -88,8 +88,7 @@ def ended_jobs(
     batch_id: str,
     timeout: float | None,
     convert: Callable[[Records], T],
-    *,
-    with_rows: bool = False,
+    use: Use = "result",
 ) -> Pages[T]:
     """A batch's jobs, in the order in which they end."""
     database, cursor = connections.database, 0
@@ -98,7 +97,7 @@ def ended_jobs(
         nonlocal cursor
         # Asked first: a batch that is done by now has all its results in place.
         done = results.is_done(database, batch_id)
-        page = results.ended_after(database, batch_id, cursor, with_rows=with_rows)
+        page = results.ended_after(database, batch_id, cursor, use)
         if not page:
             return [] if done else None
         cursor = page[-1][0]

@@ -1,16 +1,18 @@
 """Flat rows as Arrow or Parquet."""
 
 import json
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
+from importlib import import_module
 from typing import IO, Any
 
 import pyarrow as pa
 import pyarrow.parquet as pq
 
-from batchmill.arrow_values import to_column, unpack_schema
+from batchmill.arrow_values import column_builder, unpack_schema
 from batchmill.exports.flat import FlatTable
 
-_TYPES = {"boolean": pa.bool_(), "integer": pa.int64(), "number": pa.float64()}
+_TYPES = {"boolean": pa.bool_(), "integer": pa.int64(), "long": pa.int64(), "number": pa.float64()}
+_Builders = dict[str, Callable[[Iterable[Any]], pa.Array]]
 _SIZED = {str, list, dict}
 _BATCH_ROWS, _BATCH_BYTES, _GROUP_BYTES = 1024, 2**20, 8 * 2**20
 
@@ -20,8 +22,25 @@ def to_table(table: FlatTable, rows: Iterable[list[Any]]) -> pa.Table:
     return pa.Table.from_batches(_batches(schema, exact, rows), schema)
 
 
+def to_pandas(table: pa.Table, positions: list[int]) -> Any:
+    """`positions` has each row's place in the input."""
+    frame, notes = table.to_pandas(), table.schema.pandas_metadata or {}
+    match notes.get("index_columns"):
+        case [{"kind": "range", "start": start, "step": step, "name": name}]:
+            index = [start + step * position for position in positions]
+            if frame.index.tolist() != index:
+                frame.index = import_module("pandas").Index(index, name=name)
+    # pandas would make floats of whole numbers that have an empty cell among them.
+    own = {column["field_name"] for column in notes.get("columns", ())}
+    nullable = {pa.int64(): "Int64", pa.uint64(): "UInt64", pa.bool_(): "boolean"}
+    for name, column in zip(table.column_names, table.columns, strict=True):
+        if column.null_count and column.type in nullable and name not in own:
+            frame[name] = import_module("pandas").array(column.to_pylist(), nullable[column.type])
+    return frame
+
+
 def write_parquet(file: IO[bytes], table: FlatTable, rows: Iterable[list[Any]]) -> None:
-    schema, exact = _schema(table)
+    schema, exact = _schema(table, for_parquet=True)
     group, size = [], 0
     with pq.ParquetWriter(file, schema, compression="zstd") as writer:
         for batch in _batches(schema, exact, rows):
@@ -33,12 +52,25 @@ def write_parquet(file: IO[bytes], table: FlatTable, rows: Iterable[list[Any]]) 
             writer.write_table(pa.Table.from_batches(group))
 
 
-def _schema(table: FlatTable) -> tuple[pa.Schema, dict[str, pa.DataType]]:
-    """And the types of the columns that came from a Parquet file."""
-    layout, exact = table.layout, {}
-    if layout.arrow_schema and layout.columns:
-        exact = {field.name: field.type for field in unpack_schema(layout.arrow_schema)}
-    return pa.schema((name, exact.get(name, _type(kind))) for name, kind in table.columns), exact
+def _schema(table: FlatTable, *, for_parquet: bool = False) -> tuple[pa.Schema, _Builders]:
+    """And how to build the columns that came with types of their own."""
+    layout = table.layout
+    if not (layout.arrow_schema and layout.columns):
+        return pa.schema((name, _type(kind)) for name, kind in table.columns), {}
+    given = unpack_schema(layout.arrow_schema)
+    fields = {field.name: field for field in given}
+    builders: _Builders = {}
+    for name, field in fields.items():
+        kind = field.type
+        categories = layout.categories.get(name) if pa.types.is_dictionary(kind) else None
+        # Parquet keeps the categories of text alone.
+        if pa.types.is_dictionary(kind) and "string" not in str(kind.value_type):
+            if for_parquet or categories is None:
+                kind, categories = kind.value_type, None
+            fields[name] = field.with_type(kind)
+        builders[name] = column_builder(kind, categories)
+    columns = (fields.get(name, pa.field(name, _type(kind))) for name, kind in table.columns)
+    return pa.schema((field.with_nullable(True) for field in columns), given.metadata), builders
 
 
 def _type(kind: str) -> pa.DataType:
@@ -46,13 +78,11 @@ def _type(kind: str) -> pa.DataType:
 
 
 def _batches(
-    schema: pa.Schema, exact: dict[str, pa.DataType], rows: Iterable[list[Any]]
+    schema: pa.Schema, exact: _Builders, rows: Iterable[list[Any]]
 ) -> Iterator[pa.RecordBatch]:
     for chunk in _chunks(rows):
         columns = [
-            to_column(list(values), field.type)
-            if field.name in exact
-            else _column(values, field.type)
+            exact[field.name](values) if field.name in exact else _column(values, field.type)
             for field, values in zip(schema, zip(*chunk, strict=True), strict=True)
         ]
         yield pa.record_batch(columns, schema=schema)

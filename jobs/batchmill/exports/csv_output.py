@@ -6,11 +6,21 @@ from collections.abc import Iterable
 
 # A spreadsheet would run it. A number with a sign is left alone.
 _FORMULA = re.compile(r"(?![+-]\d*[.,]?\d+([eE][+-]?\d+)?\Z)(\s*[=+\-@＝＋－＠]|[\t\r])")
+# Excel set up for semicolons does not see a comma file's quotes. It starts a cell after each
+# semicolon and a row after each line's end. Markdown's bullets and rules call nothing, and stay.
+_INNER_FORMULA = re.compile(
+    r"""(?: (?<=;) (?![+-]\d*[.,]?\d+(?:[;\s]|\Z)) (?="*[+\-@＋－＠] | [ "]*[=＝])
+          | (?<=[\r\n]) (?=[ "]*[=＝](?!=)) )
+        | (?<=[;\r\n]) (?=[ "]*[+\-@＋－＠][ +\-@=]* (?:[\w.]+\( | [\w'.]+\|))""",
+    re.VERBOSE,
+)
 _CONTROL = re.compile("[\0-\x08\x0b-\x1f\x7f-\x9f]")
 
 
 def csv_line(values: Iterable[object], delimiter: str, *, for_terminal: bool) -> bytes:
     line = delimiter.join(map(_cell, values))
+    if delimiter == "," and (";" in line or "\n" in line or "\r" in line):
+        line = _INNER_FORMULA.sub("'", line)
     if for_terminal:
         line = _CONTROL.sub(lambda match: repr(match[0])[1:-1], line)
     return line.encode() + b"\n"

@@ -17,7 +17,8 @@ from batchmill.exports.csv_output import csv_line
 from batchmill.exports.flat import FlatTable
 from batchmill.exports.openai_output import json_line, output_line
 from batchmill.layout import Layout
-from batchmill.record import Records
+from batchmill.record import Records, Use
+from batchmill.result import Status
 
 _STDOUT = Path("-")
 
@@ -25,8 +26,20 @@ _STDOUT = Path("-")
 class Export:
     """Checked when it is made, so that a bad path is refused before days of work."""
 
-    def __init__(self, path: Path | None, file_format: str | None, keep: Iterable[Path]) -> None:
+    def __init__(
+        self,
+        path: Path | None,
+        file_format: str | None,
+        keep: Iterable[Path],
+        status: Status | None = None,
+    ) -> None:
         """`path` is `None` or `-` for standard output. It may not be one of the files to `keep`."""
+        if file_format not in (None, *file_formats.OUTPUTS):
+            raise InputError(f"format: must be one of {', '.join(file_formats.OUTPUTS)}")
+        if status not in (None, *file_formats.ENDED):
+            raise InputError(f"status: must be one of {', '.join(file_formats.ENDED)}")
+        self.status = status
+        """If set, only the jobs that ended so are written."""
         self.path = None if path == _STDOUT else path
         self.format = file_format or (file_formats.of_output(self.path) if self.path else "jsonl")
         self.written = 0
@@ -38,14 +51,17 @@ class Export:
             raise InputError("Parquet is not for a terminal; name a file with -o")
 
     @property
-    def is_flat(self) -> bool:
-        return self.format != "jsonl"
+    def use(self) -> Use:
+        return "line" if self.format == "jsonl" else "row"
 
     def spare_input(self, layout: Layout) -> None:
         """Refuse to replace the file that the batch was read from."""
         if self.path and layout.source:
             with self._reporting():
-                _check(self.path, [Path(os.fsdecode(layout.source))])
+                _check(
+                    self.path,
+                    [Path(os.fsdecode(s)) for s in (layout.source, *layout.other_sources)],
+                )
 
     def write(self, layout: Layout, jobs: Iterable[Records], *, live: bool = False) -> None:
         """With `live`, each line is passed on at once."""
@@ -65,12 +81,13 @@ class Export:
     def _counting(self, jobs: Iterable[Records]) -> Iterator[Records]:
         self.written = 0
         for job in jobs:
-            self.written += 1
-            yield job
+            if self.status in (None, job[0].status):
+                self.written += 1
+                yield job
 
     def _lines(self, table: FlatTable, jobs: Iterable[Records]) -> Iterator[bytes]:
         names = [column.name for column in table.columns]
-        if not self.is_flat:
+        if self.use == "line":
             yield from map(output_line, jobs)
         elif self.format == "flat-jsonl":
             yield from (json_line(dict(zip(names, r, strict=True))) for r in table.rows(jobs))

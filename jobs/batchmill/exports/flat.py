@@ -39,9 +39,12 @@ class FlatTable:
         ours = {"text": "string", **_AFTER_PROPERTIES}
         ours |= {"logprobs": "json"} if layout.has_logprobs else {}
         text, *rest = self._named(ours, "reply_")
+        self.job_id_column = rest[list(_AFTER_PROPERTIES).index("job_id")].name
         properties = self._named(layout.properties, "parsed_")
         # Named after the properties, since programs already read a property `model` by that name.
         last = self._named(_LAST, "reply_")
+        last += self._named({"parsed": layout.whole_reply} if layout.whole_reply else {}, "reply_")
+        last += self._named({f"p_{label}": "number" for label in layout.labels}, "reply_")
         self.columns = [*map(Column._make, self._inputs.items()), text, *properties, *rest, *last]
 
     def rows(self, jobs: Iterable[Records]) -> Iterator[list[Any]]:
@@ -70,21 +73,26 @@ class FlatTable:
             *(r.completion_tokens or 0, r.reasoning_tokens or 0, reasoning, r.stop_cause),
             *(r.choice_index or 0, r.status, r.error, r.id),
         ]
-        if properties := self.layout.properties:
-            parsed = _parsed(text) if text and r.schema_key and r.finish_reason == "stop" else {}
-            row[1:1] = [_fitted(parsed.get(name), kind) for name, kind in properties.items()]
-        if self.layout.has_logprobs:
+        layout = self.layout
+        parsed = _parsed(text) if text and r.schema_key and r.finish_reason == "stop" else None
+        if layout.properties:
+            values = parsed if isinstance(parsed, dict) else {}
+            row[1:1] = [_fitted(values.get(name), kind) for name, kind in layout.properties.items()]
+        if layout.has_logprobs:
             row.append(r.logprobs and from_json(r.logprobs))
         row += (r.model, r.model_fingerprint)
+        if layout.whole_reply:
+            row.append(None if isinstance(parsed, dict) else _fitted(parsed, layout.whole_reply))
+        if layout.labels:
+            row += map(from_json(r.probabilities or "{}").get, layout.labels)
         return row
 
 
-def _parsed(text: str) -> dict[str, Any]:
+def _parsed(text: str) -> Any:
     try:
-        parsed = from_json(text)
+        return from_json(text)
     except ValueError:  # too deep, or half a surrogate pair
-        return {}
-    return parsed if isinstance(parsed, dict) else {}
+        return None
 
 
 def _fitted(value: Any, kind: str) -> Any:

@@ -61,4 +61,5 @@ def _choice(record: Record, chat: bool) -> dict[str, Any]:
         **({"message": message} if chat else {"text": text}),
         "logprobs": record.logprobs and from_json(record.logprobs),
         "finish_reason": record.finish_reason,
+        **({"probabilities": from_json(record.probabilities)} if record.probabilities else {}),
     }

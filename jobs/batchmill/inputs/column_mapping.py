@@ -1,6 +1,6 @@
 """Which of a row's columns is the prompt, which the id, which a request field, and which data."""
 
-from collections.abc import Collection, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass
 from difflib import SequenceMatcher, get_close_matches
 from functools import lru_cache
@@ -8,6 +8,7 @@ from typing import NamedTuple
 
 from batchmill.errors import InputError
 from batchmill.inputs.columns import find_column, listed, plain_name
+from batchmill.inputs.row_settings import SYSTEM_KEYS
 from batchmill.inputs.row_template import RowTemplate
 from batchmill.request import Request, foreign
 
@@ -36,6 +37,12 @@ class Roles(NamedTuple):
         """The data that a user might expect to act as request fields."""
         return [c for c in self.data if plain_name(c) in _FIELDS - {"model", "metadata"}]
 
+    @property
+    def unused_system(self) -> list[str]:
+        """The data that looks like a system message, and that no template reads."""
+        unread = (column for column in self.data if column not in self.bound.values())
+        return [column for column in unread if plain_name(column) in SYSTEM_KEYS]
+
 
 @dataclass(frozen=True, slots=True)
 class ColumnMapping:
@@ -57,7 +64,7 @@ class ColumnMapping:
         if self.template and not self.template.names:
             raise InputError(
                 "--template names no column, as {{ text }} would, so every prompt would be the "
-                'same; for one in a file, write --template "$(cat FILE)"'
+                "same; for a template in a file, give --template-file"
             )
         for name in self.field_columns:
             if plain_name(name) not in _FIELDS:
@@ -66,6 +73,14 @@ class ColumnMapping:
     @property
     def rows_are_requests(self) -> bool:
         return not (self.is_table or self.template or self.prompt_column)
+
+    def gives_prompt(self, cells: Mapping[str, object]) -> bool:
+        """Whether a JSON object has any of the keys that a prompt is made of."""
+        if self.template:
+            names = self.template.names
+            return names == ["row"] or any(_has(name, cells) for name in names)
+        names = [self.prompt_column] if self.prompt_column else [*_SOURCES, "body"]
+        return any(_has(name, cells) for name in names)
 
     def roles(self, all_columns: Sequence[str]) -> Roles:
         columns = [column for column in all_columns if column not in self.dropped]
@@ -101,6 +116,10 @@ class ColumnMapping:
             if self.is_table or find_column(name, columns):
                 fields[_needed("--field-column", name, columns)] = plain_name(name)
         return fields
+
+
+def _has(name: str, columns: Collection[str]) -> bool:
+    return plain_name(name) in map(plain_name, columns)
 
 
 def _usual(names: Sequence[str], columns: Sequence[str]) -> list[str]:

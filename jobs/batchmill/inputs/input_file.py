@@ -1,28 +1,20 @@
-"""Read a file of any format into a spool of requests, or say what is wrong with it."""
+"""Read a file or a table into a spool of requests, or say what is wrong with it."""
 
+import heapq
 import logging
+import random
 from collections import Counter
-from collections.abc import Generator, Mapping
+from collections.abc import Iterable, Mapping
 from contextlib import closing
 from itertools import islice
-from pathlib import Path
 from typing import Any, Protocol
 
-from batchmill import file_formats
 from batchmill.errors import InputError, RefusedFileError
 from batchmill.inputs.column_mapping import ColumnMapping
-from batchmill.inputs.csv_rows import read_csv
-from batchmill.inputs.json_rows import read_json
 from batchmill.inputs.request_builder import RequestBuilder
 from batchmill.inputs.row_template import RowTemplate
-from batchmill.inputs.source import (
-    STDIN,
-    FileError,
-    Row,
-    open_bytes,
-    open_text,
-    read_prompt_lines,
-)
+from batchmill.inputs.source import STDIN, FileError, Row
+from batchmill.inputs.tables import open_table
 from batchmill.layout import Layout
 from batchmill.request import Request, defaults_as_json
 from batchmill.result import Origin
@@ -30,6 +22,11 @@ from batchmill.result import Origin
 logger = logging.getLogger(__name__)
 
 _FAULTS_SHOWN = 5
+_BLANK = "the template's cells are all empty in %s"
+_ANSWERED = (
+    "the chat already ends with the assistant's answer in %s, so the model answers a second time; "
+    "remove that message, or set `continue_final_message` to have it continued"
+)
 
 
 class RequestSink(Protocol):
@@ -41,10 +38,28 @@ class RequestSink(Protocol):
     """The number of valid requests for each model."""
     invalid: int
 
-    def add(self, request: Request, origin: str, cells: Mapping[str, Any] | None) -> None:
+    def add(
+        self, request: Request, origin: str, cells: Mapping[str, Any] | None, *, has_own_id: bool
+    ) -> None:
         """Raises `InputError` to refuse the row."""
 
     def add_invalid(self, custom_id: str, error: str, cells: Mapping[str, Any] | None) -> None: ...
+
+
+class _Doubts:
+    """Rows that run, but are probably not what was meant."""
+
+    def __init__(self) -> None:
+        self._counts: Counter[str] = Counter()
+        self._first: dict[str, str] = {}
+
+    def note(self, message: str, place: str) -> None:
+        self._counts[message] += 1
+        self._first.setdefault(message, place)
+
+    def warn(self) -> None:
+        for message, count in self._counts.items():
+            logger.warning(message, self._first[message] + f" and {count - 1:,} more" * (count > 1))
 
 
 class InputFile:
@@ -52,7 +67,7 @@ class InputFile:
 
     def __init__(
         self,
-        path: Path,
+        source: object,
         model: str | None = None,
         defaults: Mapping[str, Any] | None = None,
         *,
@@ -62,25 +77,26 @@ class InputFile:
         system: str | None = None,
         raw: bool = False,
         limit: int | None = None,
+        sample: int | None = None,
         skip_invalid: bool = False,
         **columns: Any,
     ) -> None:
         self.model = model
-        self._path = path
-        self._name = "standard input" if path == STDIN else str(path)
-        self._format = input_format or file_formats.of_input(path, self._name)
-        self._encoding = encoding
-        self._limit = limit
+        self.table = open_table(source, input_format, encoding, sample is not None)
+        self._name = self.table.name
+        files = (self._name if p == STDIN else str(p.absolute()) for p in self.table.given[:1])
+        self._limit, self._sample = limit, sample
+        self._seed = (defaults or {}).get("seed", 0)
         self._skip_invalid = skip_invalid
         self._mapping = ColumnMapping(
-            is_table=self._format not in ("json", "jsonl"),
+            is_table=self.table.has_header,
             template=None if template is None else RowTemplate("--template", template),
             system=None if system is None else RowTemplate("--system", system),
             **columns,
         )
         self._builder = RequestBuilder(self._mapping, model, defaults or {}, raw=raw)
         self._origin = Origin(
-            file=_storable(self._name if path == STDIN else str(path.absolute())),
+            file=_storable(next(files, None)),
             template=_storable(template),
             system=_storable(system),
             defaults=defaults_as_json(defaults or {}),
@@ -88,12 +104,12 @@ class InputFile:
 
     def read(self, spool: RequestSink) -> None:
         faults: list[str] = []
+        doubts = _Doubts()
         spool.origin = self._origin
-        spool.layout.source = None if self._path == STDIN else bytes(self._path.absolute())
         try:
-            with closing(self._rows(spool.layout)) as rows:
-                for number, row in enumerate(islice(rows, self._limit), 1):
-                    if (fault := self._add(spool, row, number)) is None:
+            with closing(self.table.rows(self._mapping, spool.layout)) as rows:
+                for number, row in self._chosen(rows):
+                    if (fault := self._add(spool, row, number, doubts)) is None:
                         continue
                     if len(faults) < _FAULTS_SHOWN:
                         faults.append(f"{self._name}, {row.place}: {fault}")
@@ -106,27 +122,19 @@ class InputFile:
             raise RefusedFileError(faults)
         if not spool.counts:
             raise InputError(f"{self._name}: has no requests")
-        if blank := self._builder.blank_rows:
-            logger.warning("the template's cells are all empty in %d of the rows", blank)
+        doubts.warn()
         if faults:
             logger.warning("\n".join([*faults, f"invalid, so failed: {spool.invalid:,} in all"]))
 
-    def _rows(self, layout: Layout) -> Generator[Row]:
-        if self._format == "parquet":
-            from batchmill.inputs.parquet_rows import read_parquet
+    def _chosen(self, rows: Iterable[Row]) -> Iterable[tuple[int, Row]]:
+        """With their numbers in the file. A sample holds every smaller one of the same seed."""
+        numbered = enumerate(islice(rows, self._limit), 1)
+        if self._sample is None:
+            return numbered
+        draw = random.Random(self._seed).random
+        return sorted(heapq.nsmallest(self._sample, numbered, key=lambda _: draw()))
 
-            with open_bytes(self._path) as binary:
-                yield from read_parquet(binary, self._mapping.roles, layout)
-            return
-        with open_text(self._path, self._encoding) as file:
-            if self._format == "text":
-                yield from read_prompt_lines(file)
-            elif self._mapping.is_table:
-                yield from read_csv(file, self._mapping.roles)
-            else:
-                yield from read_json(file)
-
-    def _add(self, spool: RequestSink, row: Row, number: int) -> str | None:
+    def _add(self, spool: RequestSink, row: Row, number: int, doubts: _Doubts) -> str | None:
         """Returns the row's fault, if it has one."""
         builder, own_id, fault = self._builder, None, row.fault
         cells = None if builder.is_envelope(row.cells) else row.cells
@@ -135,7 +143,11 @@ class InputFile:
             if not fault:
                 request = builder.request(row.cells, number if own_id is None else own_id)
                 unnamed = ", whose id is its row number" if own_id is None else ""
-                spool.add(request, row.place + unnamed, cells)
+                spool.add(request, row.place + unnamed, cells, has_own_id=own_id is not None)
+                if builder.is_blank(row.cells):
+                    doubts.note(_BLANK, row.place)
+                if _is_answered(request):
+                    doubts.note(_ANSWERED, row.place)
                 return None
         except InputError as error:
             fault = fault or str(error)
@@ -143,6 +155,11 @@ class InputFile:
             name = str(number if own_id is None else own_id)
             spool.add_invalid(name, f"{row.place}: {fault}", cells)
         return fault
+
+
+def _is_answered(request: Request) -> bool:
+    is_meant = request.continue_final_message or request.add_generation_prompt is False
+    return bool(request.messages and request.messages[-1].role == "assistant" and not is_meant)
 
 
 def _storable(text: str | None) -> str | None:

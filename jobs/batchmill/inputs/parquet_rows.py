@@ -10,17 +10,14 @@ from typing import IO
 import pyarrow as pa
 import pyarrow.parquet as pq
 
-from batchmill.arrow_values import pack_schema, to_values
 from batchmill.errors import InputError
-from batchmill.inputs.columns import check_distinct
-from batchmill.inputs.source import Check, FileError, Row
-from batchmill.layout import Layout
+from batchmill.inputs.arrow_rows import ArrowRows
+from batchmill.inputs.source import FileError, Row
 
 _BATCH_ROWS, _BATCH_BYTES = 512, 4 * 2**20
 
 
-def read_parquet(file: IO[bytes], check: Check, layout: Layout) -> Iterator[Row]:
-    """`layout` is told the columns' types."""
+def read_parquet(file: IO[bytes], rows: ArrowRows) -> Iterator[Row]:
     with ExitStack() as stack:
         # Its index is at its end, so a pipe or a compressed file will not do.
         if not (isinstance(file, BufferedReader) and file.seekable()):
@@ -29,23 +26,17 @@ def read_parquet(file: IO[bytes], check: Check, layout: Layout) -> Iterator[Row]
             file = copy
         try:
             table = pq.ParquetFile(file, buffer_size=2**20, pre_buffer=False)
-            check_distinct(table.schema_arrow.names)
-            check(table.schema_arrow.names)
-            layout.arrow_schema = pack_schema(table.schema_arrow)
-            for number, cells in enumerate(_rows(table), 1):
-                if any(value is not None for value in cells.values()):
-                    yield Row(f"row {number}", cells)
+            for row in rows.read(table.schema_arrow, _batches(table)):
+                if any(value is not None for value in row.cells.values()):
+                    yield row
         except (pa.ArrowException, UnicodeError) as error:
             raise FileError(f"cannot be read as Parquet: {error}") from None
         except InputError as error:
             raise FileError(str(error)) from None
 
 
-def _rows(table: pq.ParquetFile) -> Iterator[dict[str, object]]:
-    names = table.schema_arrow.names
+def _batches(table: pq.ParquetFile) -> Iterator[pa.RecordBatch]:
     for index in range(table.num_row_groups):
         group = table.metadata.row_group(index)
         fitting = _BATCH_BYTES * group.num_rows // max(1, group.total_byte_size)
-        for batch in table.iter_batches(min(fitting + 1, _BATCH_ROWS), [index], use_threads=False):
-            for values in zip(*map(to_values, batch.columns), strict=True):
-                yield dict(zip(names, values, strict=True))
+        yield from table.iter_batches(min(fitting + 1, _BATCH_ROWS), [index], use_threads=False)

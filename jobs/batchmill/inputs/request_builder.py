@@ -1,5 +1,6 @@
 """Make a request of a row."""
 
+import ast
 import json
 import logging
 import math
@@ -12,13 +13,14 @@ from batchmill.errors import InputError
 from batchmill.inputs.column_mapping import ColumnMapping, Roles
 from batchmill.inputs.columns import listed, plain_name
 from batchmill.inputs.envelope import is_envelope, open_envelope
-from batchmill.inputs.json_rows import decode, not_json
+from batchmill.inputs.json_rows import STARTS_AS_CHAT, decode, not_json
+from batchmill.inputs.row_settings import with_body_settings, with_row_settings
 from batchmill.request import Request, UnknownFieldError, parse_request
 
 logger = logging.getLogger(__name__)
 
 Cells = dict[str, Any]
-_CHAT = re.compile(r'\s*\[\s*\{\s*"(role|content)"\s*:')
+_PYTHON_CHAT = re.compile(r"\s*\[\s*\{\s*'(role|content)'\s*:")
 _PATTERNS = ("guided_regex", "guided_grammar")
 
 
@@ -34,15 +36,21 @@ class RequestBuilder:
         self._raw = raw
         self._roles_of = lru_cache(maxsize=1024)(mapping.roles)
         self._warned = False
-        self.blank_rows = 0
-        """How many had nothing in any cell that the template names, like a row of totals."""
+
+    def is_blank(self, cells: Cells) -> bool:
+        """Whether it has nothing in any cell that the template names, like a row of totals."""
+        if not (template := self._mapping.template):
+            return False
+        bound = self._roles_of(tuple(cells)).bound
+        used = [cells[bound[name]] for name in template.names if name in bound]
+        return bool(used) and all(cell in (None, "") for cell in used)
 
     def is_envelope(self, cells: Cells) -> bool:
         return self._mapping.rows_are_requests and is_envelope(cells)
 
     def own_id(self, cells: Cells) -> Any:
         if self.is_envelope(cells):
-            return cells.get("custom_id")
+            return None if self._mapping.id_column == "" else cells.get("custom_id")
         column = self._roles_of(tuple(cells)).id
         value = None if column is None else cells[column]
         # pandas makes floats of whole numbers, and NaN of empty cells.
@@ -53,7 +61,9 @@ class RequestBuilder:
     def request(self, cells: Cells, custom_id: object) -> Request:
         """`custom_id` is the row's own, or else its number."""
         if self.is_envelope(cells):
-            fields, bound, source = open_envelope(cells), {}, None
+            fields, bound, source = with_body_settings(open_envelope(cells)), {}, None
+            if self._mapping.id_column == "" and (given := fields.pop("custom_id", None)):
+                fields["metadata"] = _with_data(fields.get("metadata"), {"custom_id": given})
             if fields.get("custom_id") is None:
                 fields["custom_id"] = custom_id
         else:
@@ -61,6 +71,9 @@ class RequestBuilder:
             fields, bound = self._fields(cells, roles), roles.bound
             source, prompt = self._prompt(cells, roles)
             fields |= {"custom_id": custom_id, **prompt}
+            if self._mapping.rows_are_requests and roles.data:
+                unread = (key for key in roles.data if key not in bound.values())
+                fields = with_row_settings(fields, {key: cells[key] for key in unread})
         if self._mapping.system and isinstance(turns := fields.get("messages"), list):
             fields["messages"] = _with_system(turns, self._mapping.system.render(cells, bound))
         if self._mapping.dropped:
@@ -84,11 +97,17 @@ class RequestBuilder:
             fields = {name: _from_cell(name, value) for name, value in fields.items()}
         if not self._warned and (lookalikes := roles.lookalikes):
             logger.info("%s: kept as data; --field-column makes it a setting", listed(lookalikes))
+        is_applied = self._mapping.rows_are_requests or self._mapping.system or self._raw
+        if not (self._warned or is_applied) and (columns := roles.unused_system):
+            logger.warning(
+                "%s: kept as data; to send it as the system message, give --system '{{ %s }}'",
+                listed(columns[:1]),
+                plain_name(columns[0]),
+            )
         self._warned = True
         if roles.data:
             data = {column: _without_nan(cells[column]) for column in roles.data}
-            own = fields.get("metadata")
-            fields["metadata"] = data | (own or {}) if isinstance(own, dict | None) else own
+            fields["metadata"] = _with_data(fields.get("metadata"), data)
         return fields
 
     def _prompt(self, cells: Cells, roles: Roles) -> tuple[str | None, Cells]:
@@ -96,8 +115,6 @@ class RequestBuilder:
         value: Any
         if template := self._mapping.template:
             source, value = "--template", template.render(cells, roles.bound)
-            used = [cells[roles.bound[name]] for name in template.names if name in roles.bound]
-            self.blank_rows += bool(used) and all(cell in (None, "") for cell in used)
         else:
             filled = [column for column in roles.sources if cells[column] not in (None, "")]
             if len(filled) > 1:
@@ -106,7 +123,7 @@ class RequestBuilder:
             value = cells[source]
             if filled and plain_name(source) == "messages" and not self._mapping.prompt_column:
                 return None, {"messages": _from_cell("messages", value)}
-            if self._mapping.is_table and isinstance(value, str) and _CHAT.match(value):
+            if self._mapping.is_table and isinstance(value, str) and _starts_as_chat(value):
                 value = _from_cell(source, value)
         if isinstance(value, list) and value and isinstance(value[0], dict):
             return None, {"messages": value}
@@ -130,6 +147,23 @@ class RequestBuilder:
         return fields
 
 
+def _with_data(metadata: object, data: Cells) -> object:
+    """Metadata that is no object is left for the request to refuse."""
+    return data | (metadata or {}) if isinstance(metadata, dict | None) else metadata
+
+
+def _starts_as_chat(text: str) -> bool:
+    return bool(STARTS_AS_CHAT.match(text) or _PYTHON_CHAT.match(text))
+
+
+def _python_chat(name: str, text: str) -> object:
+    """As pandas writes a list. For a NumPy array, it puts a new line in place of each comma."""
+    try:
+        return ast.literal_eval(text.strip().replace("}\n {", "}, {"))
+    except (ValueError, TypeError, SyntaxError, MemoryError, RecursionError):
+        raise InputError(f"{name}: looks like messages, but is neither JSON nor Python") from None
+
+
 def _with_system(turns: list[Any], text: str) -> list[Any]:
     """A row's own system message beats it."""
     role = turns[0].get("role") if turns and isinstance(turns[0], dict) else "system"
@@ -142,6 +176,8 @@ def _from_cell(name: str, value: object) -> object:
     """A list, an object or a flag stands in a text cell as JSON. Numbers are read as they are."""
     if not isinstance(value, str) or name in _PATTERNS or (name == "stop" and value[:2] != '["'):
         return None if value == "" else value
+    if _PYTHON_CHAT.match(value):
+        return _python_chat(name, value)
     if value.lower() in ("", "true", "false"):
         return {"true": True, "false": False}.get(value.lower())
     try:

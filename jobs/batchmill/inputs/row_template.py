@@ -1,5 +1,6 @@
 """A Jinja template over a row. The cells are values, and never part of the template."""
 
+import json
 import math
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
@@ -31,6 +32,7 @@ class RowTemplate:
         # They are handed in with the row, so that a column can be called `range`.
         self._functions = {name: environment.globals[name] for name in _FUNCTIONS}
         environment.globals.clear()
+        environment.filters["tojson"] = _to_json
         try:
             tree = environment.parse(source)
             self._keys = list(_keys_of_row(tree))
@@ -69,6 +71,13 @@ def _keys_of_row(tree: nodes.Template) -> Iterator[str]:
         match node:
             case nodes.Getitem(node=nodes.Name(name="row"), arg=nodes.Const(value=str(key))):
                 yield key
+
+
+def _to_json(value: object, indent: int | None = None) -> str:
+    """Jinja's own writes `é` and `<` as escapes, which the model would then read."""
+    if isinstance(value, StrictUndefined):
+        str(value)  # raises the error that names it
+    return json.dumps(value, ensure_ascii=False, indent=indent, sort_keys=True)
 
 
 def _shown(value: object) -> object:

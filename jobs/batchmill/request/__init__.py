@@ -1,9 +1,14 @@
 """What a job asks for."""
 
 from batchmill.request import foreign
+from batchmill.request.enforceable import Enforceable
 from batchmill.request.fields import (
     Request,
     budget_of,
+    is_greedy,
+    is_repeatable,
+    is_seeded,
+    labels_of,
     length_class,
     reply_class_of,
     structure_of,
@@ -23,6 +28,7 @@ from batchmill.request.values import MAX_REQUEST_BYTES
 
 __all__ = [
     "MAX_REQUEST_BYTES",
+    "Enforceable",
     "Message",
     "Request",
     "RequestLike",
@@ -32,6 +38,10 @@ __all__ = [
     "check_defaults",
     "defaults_as_json",
     "foreign",
+    "is_greedy",
+    "is_repeatable",
+    "is_seeded",
+    "labels_of",
     "length_class",
     "parse_each",
     "parse_request",

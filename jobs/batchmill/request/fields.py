@@ -41,6 +41,9 @@ _Logprobs = Annotated[
     Discriminator(lambda value: "[flag]" if isinstance(value, bool) else "[count]"),
 ]
 
+# Below this, dividing by the temperature overflows, and the outcome is the top token anyway.
+_GREEDY_BELOW = 1e-5
+
 BUDGET_FIELDS = ("max_tokens", "max_completion_tokens")
 STRUCTURE_FIELDS = (
     "response_format",
@@ -96,6 +99,7 @@ class Request(Part):
     guided_regex: Pattern | None = None
     guided_grammar: Pattern | None = None
     schema_in_prompt: StrictBool | None = None
+    choice_probabilities: StrictBool | None = None
 
     @model_validator(mode="before")
     @classmethod
@@ -140,6 +144,10 @@ class Request(Part):
             raise ValueError("top_logprobs: needs `logprobs: true`")
         if self.min_tokens and (budget := budget_of(self)) is not None and self.min_tokens > budget:
             raise ValueError(f"min_tokens: is over the budget of {budget} tokens")
+        if self.choice_probabilities and not labels_of(self):
+            raise ValueError("choice_probabilities: needs labels, in `guided_choice` (--choice)")
+        if self.choice_probabilities and top_logprobs_of(self) is not None:
+            raise ValueError("has both `choice_probabilities` and `logprobs`; keep one")
         return self
 
     def _check_chat(self) -> None:
@@ -175,6 +183,28 @@ def length_class(request: Request) -> int:
     """
     budget = budget_of(request)
     return max(0, ((2**31 if budget is None else budget) - 1).bit_length() - 7) // 2
+
+
+def is_greedy(request: Request) -> bool:
+    temperature = 1 if request.temperature is None else request.temperature
+    return temperature < _GREEDY_BELOW or request.top_k == 1 or request.top_p == 0
+
+
+def is_seeded(request: Request) -> bool:
+    """-1 asks for a random seed in llama.cpp and vLLM."""
+    return request.seed not in (None, -1)
+
+
+def is_repeatable(request: Request) -> bool:
+    return is_seeded(request) or is_greedy(request)
+
+
+def labels_of(request: Request) -> list[str] | None:
+    """Those that it wants probabilities for, each once."""
+    if not request.choice_probabilities:
+        return None
+    outputs = request.structured_outputs
+    return list(dict.fromkeys(request.guided_choice or (outputs and outputs.choice) or ()))
 
 
 def top_logprobs_of(request: Request) -> int | None:

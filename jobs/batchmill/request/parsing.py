@@ -9,8 +9,10 @@ from pydantic_core import ErrorDetails
 
 from batchmill.errors import InputError
 from batchmill.request import foreign
-from batchmill.request.fields import BUDGET_FIELDS, STRUCTURE_FIELDS, Request
+from batchmill.request.enforceable import Enforceable
+from batchmill.request.fields import BUDGET_FIELDS, STRUCTURE_FIELDS, Request, structure_of
 from batchmill.request.message import Message
+from batchmill.request.schema_checks import unwrapped, warn_of_gaps
 from batchmill.request.structure import NamedSchema, ResponseFormat, StructuredOutputs
 from batchmill.request.values import MAX_JSON_DEPTH
 
@@ -39,6 +41,15 @@ def parse_request(
     source: RequestLike, *, model: str | None = None, defaults: Mapping[str, Any] | None = None
 ) -> Request:
     """Validate `source`. `model` overrides its model; `defaults` fill what it leaves unset."""
+    request = _validated(source, model, defaults)
+    if (structure := structure_of(request)) and structure.kind == "json":
+        warn_of_gaps(structure.source)
+    return request
+
+
+def _validated(
+    source: RequestLike, model: str | None, defaults: Mapping[str, Any] | None
+) -> Request:
     own: Mapping[str, Any]
     if isinstance(source, str):
         own = {"messages": [{"role": "user", "content": source}]}
@@ -52,6 +63,13 @@ def parse_request(
             fields[name] = value
     if model is not None:
         fields["model"] = model
+    if "guided_json" in fields:
+        fields["guided_json"] = unwrapped(fields["guided_json"])
+    if isinstance(outputs := fields.get("structured_outputs"), dict) and "json" in outputs:
+        fields["structured_outputs"] = outputs | {"json": unwrapped(outputs["json"])}
+    if own.get("logprobs") is not None and own["logprobs"] is not True:
+        # The row has said that it wants none, or how many.
+        fields["top_logprobs"] = own.get("top_logprobs")
     try:
         return Request.model_validate(fields)
     except ValidationError as error:
@@ -66,16 +84,19 @@ def parse_each(
     *,
     model: str | None = None,
     defaults: Mapping[str, Any] | None = None,
+    prepare: Callable[[RequestLike], RequestLike] = lambda source: source,
 ) -> None:
     """Call `accept(request, "request N")` for each. An `InputError` is told which one it was."""
     if isinstance(sources, str | bytes | Mapping | Request):
         raise InputError(f"expected an iterable of requests, not one {type(sources).__name__}")
     if hasattr(sources, "columns"):
-        raise InputError("expected requests, not a table; give one of its columns")
+        raise InputError(
+            "expected requests, not a table; give one of its columns, or use submit_table"
+        )
     for index, source in enumerate(sources):
         origin = f"request {index}"
         try:
-            accept(parse_request(source, model=model, defaults=defaults), origin)
+            accept(parse_request(prepare(source), model=model, defaults=defaults), origin)
         except InputError as error:
             raise InputError(f"{origin}: {error}") from None
 
@@ -88,7 +109,15 @@ def check_defaults(defaults: Mapping[str, Any]) -> dict[str, Any]:
     for name in ("messages", "prompt", "custom_id"):
         if name in defaults:
             raise InputError(f"{name}: belongs to each request, not to the whole batch")
-    checked = {**defaults, "response_format": _sample_with(defaults).response_format}
+    sample = _sample_with(defaults)
+    structure = structure_of(sample)
+    if (
+        structure
+        and structure.kind == "json"
+        and (gaps := Enforceable(structure.source).unsupported)
+    ):
+        raise InputError(f"the schema cannot be enforced; take out: {', '.join(gaps[:10])}")
+    checked = {**defaults, "response_format": sample.response_format}
     return {name: value for name, value in checked.items() if value is not None}
 
 
@@ -98,11 +127,14 @@ def defaults_as_json(defaults: Mapping[str, Any]) -> dict[str, Any]:
 
 
 def _sample_with(defaults: Mapping[str, Any]) -> Request:
+    if all(defaults.get(name) is None for name in STRUCTURE_FIELDS):
+        # `choice_probabilities` may be meant for each row's own labels.
+        defaults = {**defaults, "guided_choice": ["-"]}
     try:
-        return parse_request("", defaults=defaults)
+        return _validated("", None, defaults)
     except InputError:
         # Some, such as `echo`, suit raw prompts alone.
-        return parse_request({"prompt": "-"}, defaults=defaults)
+        return _validated({"prompt": "-"}, None, defaults)
 
 
 def _refusal(fault: ErrorDetails) -> InputError:

@@ -15,7 +15,8 @@ from pydantic import (
     StrictBool,
     model_validator,
 )
-from pydantic_core import from_json
+from pydantic.json_schema import GenerateJsonSchema
+from pydantic_core import core_schema, from_json
 
 from batchmill.request.values import Idle, JsonObject, Part, Text, without_idle
 
@@ -46,11 +47,30 @@ def _is_class(value: object) -> bool:
     return isinstance(value, type) and issubclass(value, BaseModel)
 
 
+class _ParseableSchema(GenerateJsonSchema):
+    """pydantic's own schemas for these allow text that the class would then refuse."""
+
+    def decimal_schema(self, schema: core_schema.DecimalSchema) -> dict[str, Any]:
+        number: dict[str, Any] = super().decimal_schema(schema)["anyOf"][0]
+        if (places := schema.get("decimal_places")) is not None:
+            number.setdefault("multipleOf", 10**-places)
+            if (digits := schema.get("max_digits")) and digits - places < 16:
+                number.setdefault("exclusiveMaximum", 10 ** (digits - places))
+                number.setdefault("exclusiveMinimum", -(10 ** (digits - places)))
+        return number
+
+    def dict_schema(self, schema: core_schema.DictSchema) -> dict[str, Any]:
+        found = super().dict_schema(schema)
+        if schema.get("keys_schema", {}).get("type") == "int":
+            found["propertyNames"] = {"pattern": "^-?[0-9]{1,18}$"}
+        return found
+
+
 @lru_cache(maxsize=64)
 def _schema_of(reply_class: type[BaseModel]) -> dict[str, Any]:
     """Closed to other keys, which pydantic would ignore and the user would pay for."""
     try:
-        schema = reply_class.model_json_schema()
+        schema = reply_class.model_json_schema(schema_generator=_ParseableSchema)
     except PydanticUserError as error:
         raise ValueError(f"{reply_class.__name__} has no JSON schema: {error.message}") from None
     for definition in (schema, *schema.get("$defs", {}).values()):

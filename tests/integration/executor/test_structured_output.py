@@ -119,7 +119,7 @@ def test_each_distinct_schema_is_compiled_once(executor, monkeypatch):
     [
         ({"guided_json": {"type": "text"}}, "Invalid type"),
         ({"guided_json": {"type": "integer", "minimum": 3, "maximum": 2}}, "Unsatisfiable"),
-        ({"guided_json": {"type": "array", "uniqueItems": True}}, "uniqueItems"),
+        ({"guided_json": {"type": "array", "contains": {}}}, "`contains` of the reply"),
         ({"guided_json": {"$ref": "#"}}, "no text matches it"),
         ({"guided_json": {"$ref": "#/$defs/missing"}}, "missing"),
         (

@@ -35,7 +35,7 @@ def loop(database, monkeypatch):
         executor=executor,
         ended=ended,
         record=record,
-        claim=Claimer(database, WORKER, in_flight, away).claim,
+        claim=Claimer(database, WORKER, 2048, in_flight, away).claim,
         beat=Heartbeat(database, WORKER, in_flight, activity, lambda: False).beat,
         idle=idleness.IdleTimer(database, WORKER, in_flight, away),
     )

@@ -75,8 +75,9 @@ def count_samples():
 
 
 def pretend_cuda():
-    from batchmill_worker.executor.llama import devices
+    from batchmill_worker.executor.llama import context, devices
 
+    context.Context.can_keep_logits = False  # there is no device to run a graph on
     pins = os.environ["CUDA_VISIBLE_DEVICES"].split(",")
     devices.detect_gpus = lambda: [devices.Gpu(pin, -1, "CUDA") for pin in pins]
     devices.Gpu.free_bytes = lambda _: 2**30

@@ -131,8 +131,8 @@ def test_a_template_reads_cells_by_any_spelling_and_never_runs_them(body):
 
 
 def test_rows_that_give_a_template_nothing_are_pointed_out(read, caplog):
-    assert len(read("id,text\n1,a\nTotal,\n", template="Rate {{ text }}")) == 2
-    assert "all empty in 1 of the rows" in caplog.text
+    assert len(read("id,text\n1,a\nTotal,\nMean,\n", template="Rate {{ text }}")) == 3
+    assert "all empty in line 3 and 1 more" in caplog.text
 
 
 def test_spaces_after_delimiters_are_skipped_only_where_every_cell_has_them(read):

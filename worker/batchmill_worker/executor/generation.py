@@ -38,6 +38,8 @@ class Rules:
     """Turn markers that the vocabulary spells in ordinary tokens."""
     top_logprobs: int | None = None
     echo: str = ""
+    unfinished: bytes = b""
+    """The first bytes of a character that an echoed prompt ends in, and the reply completes."""
     guard: bool = False
 
     @property
@@ -63,7 +65,7 @@ class Generation:
         self._guard = RepetitionGuard() if rules.guard else None
         self._looping = False
         stops = [*rules.end_strings, *rules.stops]
-        self.transcript = Transcript(rules.pieces, stops, parser, rules.echo)
+        self.transcript = Transcript(rules.pieces, stops, parser, rules.echo, rules.unfinished)
         self.tokens = array("i")
         self.logprobs = bytearray()
         self.stop_cause: StopCause | None = None
@@ -99,10 +101,14 @@ class Generation:
         params.bias(logits)
         if self._penalties:
             self._penalties.apply(logits)
-        if position < self.rules.min_tokens:
-            logits[list(self.rules.end_tokens)] = -np.inf
         if self._constraint:
             self._restrict(self._constraint, logits)
+        if position < self.rules.min_tokens:
+            ends = list(self.rules.end_tokens)
+            kept, logits[ends] = logits[ends], -np.inf
+            # The constraint may require one of them.
+            if self._constraint and logits.max() == -np.inf:
+                logits[ends] = kept
         return params.filters, (params.seed, position)
 
     def device_draw(self) -> DeviceDraw | None:

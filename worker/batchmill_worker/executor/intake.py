@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import codecs
 from collections.abc import Iterable
 from dataclasses import replace
 from typing import TYPE_CHECKING, NamedTuple
@@ -10,14 +11,24 @@ import numpy as np
 from pydantic import ValidationError
 
 from batchmill.attempt import Assignment, Outcome, choice_seed
-from batchmill.request import Request, budget_of, length_class, structure_of, top_logprobs_of
+from batchmill.request import (
+    Request,
+    budget_of,
+    is_greedy,
+    labels_of,
+    length_class,
+    structure_of,
+    top_logprobs_of,
+)
 from batchmill_worker.executor.errors import JobError
 from batchmill_worker.executor.generation import Generation, Rules
 from batchmill_worker.executor.job import Job
+from batchmill_worker.executor.label_job import LabelJob
 from batchmill_worker.executor.output.logprobs_json import LogprobsJson
 from batchmill_worker.executor.output.reasoning_parser import ReasoningParser, ReasoningTags
 from batchmill_worker.executor.prompt.builder import Prompt, PromptBuilder
 from batchmill_worker.executor.sampling.constraint import Constraint, Grammars
+from batchmill_worker.executor.sampling.labels import LabelTrie
 from batchmill_worker.executor.sampling.logprobs import PromptLogprobs
 from batchmill_worker.executor.sampling.penalties import Penalties, has_penalties
 from batchmill_worker.executor.sampling.sampler import SamplingParams
@@ -77,15 +88,13 @@ class Intake:
         request = self._request(assignment.body)
         prompt = self._prompts.build(request, assignment.created_at)
         rules = self._rules(request, prompt, assignment.budget or budget_of(request))
+        if labels := labels_of(request):
+            return self._label_job(assignment, request, prompt, labels)
         has_prompt_logprobs = request.echo and rules.top_logprobs is not None
         # A job that resumes from a worker with a larger context keeps its text, and ends as
         # `context`. That cannot work if the whole prompt must be computed again for its logprobs.
         if rules.room < (rules.max_tokens != 0) and (has_prompt_logprobs or not assignment.saved):
-            raise JobError(
-                "context_length_exceeded",
-                f"the prompt has {len(prompt.tokens)} tokens, which leaves no room for a reply in "
-                f"the context of {self._context}; shorten it or raise --context and --kv-cache",
-            )
+            raise self._too_long(prompt)
         generations = self._generations(request, prompt, rules, assignment.seed)
         for saved in assignment.saved:
             generations[saved.index].resume(saved)
@@ -109,13 +118,42 @@ class Intake:
                 spell=self._spell,
                 end_tokens=rules.end_tokens,
                 echo=rules.echo,
+                unfinished=rules.unfinished,
                 prompt=job.prompt_logprobs,
             )
         return job
 
+    def _label_job(
+        self, assignment: Assignment, request: Request, prompt: Prompt, labels: list[str]
+    ) -> Job:
+        """It has no checkpoints, and always starts anew."""
+        prompt = self._prompts.without_reasoning(prompt)
+        rules = self._rules(request, prompt, assignment.budget or budget_of(request))
+        spelt = {label: self.grammars.spell(label.encode()) for label in labels}
+        if rules.room <= max(map(len, spelt.values())):
+            raise self._too_long(prompt)
+        params = SamplingParams.of(request)
+        replies = [
+            Generation(index, rules, replace(params, seed=choice_seed(assignment.seed, index)))
+            for index in range(request.n or 1)
+        ]
+        trie = LabelTrie(spelt, self.grammars.end_tokens)
+        job = LabelJob(assignment.key, prompt.tokens, [], assignment.priority)
+        job.length_class = length_class(request)
+        job.begin(trie, replies, is_greedy(request))
+        return job
+
+    def _too_long(self, prompt: Prompt) -> JobError:
+        return JobError(
+            "context_length_exceeded",
+            f"the prompt has {len(prompt.tokens)} tokens, which leaves no room for a reply in "
+            f"the context of {self._context}; shorten it or raise --context and --kv-cache",
+        )
+
     def _rules(self, request: Request, prompt: Prompt, budget: int | None) -> Rules:
         ends_at_markers = request.messages and not (request.ignore_eos or structure_of(request))
         top = top_logprobs_of(request)
+        echo, unfinished = self._echo(request) if request.echo else ("", b"")
         return Rules(
             pieces=self._pieces,
             room=self._context - len(prompt.tokens),
@@ -125,7 +163,8 @@ class Intake:
             stops=request.stop or (),
             end_strings=self._end_strings if ends_at_markers else (),
             top_logprobs=top and min(top, self._vocabulary.size),
-            echo=self._echo(request) if request.echo else "",
+            echo=echo,
+            unfinished=unfinished,
             guard=bool(request.repetition_guard),
         )
 
@@ -154,10 +193,13 @@ class Intake:
         """As `logprobs` and `echo` show a token: a control token by its name."""
         return self._pieces[token] or self._vocabulary.spelling(token).encode()
 
-    def _echo(self, request: Request) -> str:
-        if isinstance(request.prompt, list):
-            return b"".join(map(self._spell, request.prompt)).decode(errors="replace")
-        return request.prompt or ""
+    def _echo(self, request: Request) -> tuple[str, bytes]:
+        """The prompt's text, and any bytes at its end that are not yet a character."""
+        if not isinstance(request.prompt, list):
+            return request.prompt or "", b""
+        data = b"".join(map(self._spell, request.prompt))
+        text, length = codecs.utf_8_decode(data, "replace", False)
+        return text, data[length:]
 
     def _request(self, body: str) -> Request:
         try:

@@ -5,7 +5,7 @@ from collections.abc import Callable
 
 from batchmill.attempt import AttemptKey
 from batchmill.store.db.database import Database
-from batchmill.store.queue import claims
+from batchmill.store.queue import claims, reuse
 from batchmill.store.queue.leases import Worker
 from batchmill_worker.loop.in_flight import InFlight
 from batchmill_worker.loop.outage import Outage
@@ -16,10 +16,11 @@ _TURN_SECONDS = 0.05
 
 class Claimer:
     def __init__(
-        self, database: Database, worker: Worker, in_flight: InFlight, outage: Outage
+        self, database: Database, worker: Worker, context: int, in_flight: InFlight, outage: Outage
     ) -> None:
         self._database = database
         self._worker = worker
+        self._context = context
         self._in_flight = in_flight
         self._outage = outage
 
@@ -27,9 +28,21 @@ class Claimer:
         return claims.top_priority(self._database, self._worker) is not None
 
     def claim(self) -> list[AttemptKey]:
-        """Wait for room, and claim once. Returns the jobs that it got."""
+        """Wait for room, reuse all that can be, and claim. Returns the jobs that it got."""
+        self._in_flight.wait_for_room()
+        # A large batch takes a while to look up, and generation starts meanwhile.
+        claimed: list[AttemptKey] = []
+        while not self._in_flight.closed and self._look_up():
+            claimed += self._claim_once()
+        return claimed + self._claim_once()
+
+    def _look_up(self) -> bool:
+        with self._outage.tolerated():
+            return reuse.advance(self._database, self._worker, self._context)
+        return False
+
+    def _claim_once(self) -> list[AttemptKey]:
         in_flight = self._in_flight
-        in_flight.wait_for_room()
         with self._outage.tolerated(), in_flight.claiming:
             room, held = in_flight.room(), len(in_flight)
             if room.count:

@@ -52,7 +52,7 @@ class WorkerLoop:
             kv_size=sizes.kv_cache,
         )
         self.database = database = Database(config.settings.database_url, self.worker.id)
-        self.claimer = Claimer(database, self.worker, in_flight, self.outage)
+        self.claimer = Claimer(database, self.worker, sizes.context, in_flight, self.outage)
         self._recorder = Recorder(database, in_flight, self.activity, self.outage, on_ended)
         self._heartbeat = Heartbeat(
             database, self.worker, in_flight, self.activity, lambda: executor.is_loading

@@ -23,6 +23,10 @@ def job_id_in_batch(batch_id: str, position: int) -> str:
     return f"job_{batch_id.removeprefix('batch_')}_{position:09d}"
 
 
+def position_of(job_id: str) -> int:
+    return int(job_id.rpartition("_")[2])
+
+
 def is_job_id(text: str) -> bool:
     return re.fullmatch(r"job_[0-9a-f]{20}(_[0-9]{9,})?", text) is not None
 

@@ -4,10 +4,19 @@ A parameter for each id has every statement built and parsed anew, which is slow
 """
 
 import json
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from typing import Any
 
-from sqlalchemy import ColumnElement, Dialect, TypeDecorator, literal
+from sqlalchemy import (
+    JSON,
+    ColumnElement,
+    Connection,
+    Dialect,
+    TableValuedAlias,
+    TypeDecorator,
+    func,
+    literal,
+)
 from sqlalchemy.ext.compiler import compiles
 from sqlalchemy.sql.compiler import SQLCompiler
 from sqlalchemy.sql.functions import FunctionElement
@@ -28,6 +37,13 @@ class _InArray(FunctionElement[bool]):
 
 def in_array(column: ColumnElement[str], values: Iterable[str]) -> ColumnElement[bool]:
     return _InArray(column, literal(list(values), _Ids()))
+
+
+def as_table(connection: Connection, pairs: Mapping[str, str]) -> TableValuedAlias:
+    """With the columns `key` and `value`, for one UPDATE to give each row a value of its own."""
+    each = func.json_each if connection.dialect.name == "sqlite" else func.json_each_text
+    table: TableValuedAlias = each(literal(pairs, JSON)).table_valued("key", "value")
+    return table
 
 
 @compiles(_InArray)

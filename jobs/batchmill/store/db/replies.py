@@ -8,6 +8,8 @@ from sqlalchemy import Row
 from batchmill.attempt import Outcome, Reply, choice_seed
 from batchmill.result import Usage
 
+ChoiceRow = Row[*tuple[Any, ...]]
+
 # `choices` and `checkpoints` both hold these as they are.
 PLAIN_FIELDS = (
     "token_ids",
@@ -35,6 +37,7 @@ def rows_of(outcome: Outcome, job_seed: int) -> Iterator[dict[str, Any]]:
             "cached_tokens": 0 if place else outcome.cached_tokens,
             "completion_tokens": reply.tokens,
             "logprobs": reply.logprobs,
+            "probabilities": reply.probabilities,
             **_text_columns("text", reply.text),
             **_text_columns("reasoning", reply.reasoning),
             **{name: getattr(reply, name) for name in PLAIN_FIELDS},
@@ -48,10 +51,10 @@ def counts_of(row: Mapping[str, Any]) -> dict[str, int]:
 
 
 def size_of(row: Mapping[str, Any]) -> int:
-    return sum(len(row[name] or "") for name in ("text", "reasoning", "logprobs"))
+    return sum(len(row[name] or "") for name in ("text", "reasoning", "logprobs", "probabilities"))
 
 
-def reply_of(row: Row[*tuple[Any, ...]], text: str, reasoning: str | None) -> Reply:
+def reply_of(row: ChoiceRow, text: str, reasoning: str | None) -> Reply:
     """From a row of `choices` or of `checkpoints`."""
     plain = {name: getattr(row, name) for name in PLAIN_FIELDS}
     plain["scores"] = row.scores or b""

@@ -18,6 +18,7 @@ from sqlalchemy import (
     false,
     literal_column,
     text,
+    true,
 )
 
 from batchmill.result import Status
@@ -26,6 +27,9 @@ from batchmill.store.db.clock import Timestamp
 VERSION_TABLE = "batchmill_version"
 # The `error_code` of a row that gave no request.
 INVALID_INPUT = "invalid_input"
+# What a job `awaits` until a worker has looked for a result to reuse.
+LOOKUP = ""
+NO_BUDGET = 2**62
 
 metadata = MetaData(
     naming_convention={
@@ -89,6 +93,12 @@ partitions = Table(
     Column("fingerprints", Text, nullable=False, server_default=text("''")),
     # No other fingerprint may take over.
     Column("strict_model", Boolean, nullable=False, server_default=false()),
+    # Whether its batch was submitted with `reuse`.
+    Column("reuse", Boolean, nullable=False, server_default=false()),
+    # False while some of its jobs, stored before there was reuse, lack a `reuse_key`.
+    Column("has_keys", Boolean, nullable=False, server_default=true()),
+    # The jobs that were copied whole; their completion tokens, and those that others went on from.
+    *map(_count, ["reused", "reused_tokens"]),
     Index("ix_lanes_batch", "batch_id"),
     _partial_index("ix_lanes_waiting", "model", where="queued > 0"),
     _partial_index("ix_lanes_shared", "model", "priority", where="batch_id IS NULL", unique=True),
@@ -119,17 +129,35 @@ jobs = Table(
     # Whether this attempt has stored a checkpoint.
     Column("progressed", Boolean, nullable=False, server_default=false()),
     Column("restarts", Integer, nullable=False, server_default="0"),
-    # Set by `extend`, in place of the request's `max_tokens`.
+    # In place of the request's `max_tokens`. `extend` sets it, and a job that may reuse has it.
     Column("budget", BigInteger),
     # The characters of its input.
     _count("size"),
     # Whether a running job had a slot in the executor at its worker's last heartbeat.
     Column("generating", Boolean, nullable=False, server_default=false()),
+    # Jobs with the same key may have the same result.
+    Column("reuse_key", LargeBinary),
+    # Keeps a queued job from being claimed: `LOOKUP`, or the id of the job that it duplicates.
+    Column("awaits", _Id),
+    # Above 0 while other jobs await this one.
+    Column("duplicates", Integer, nullable=False, server_default="0"),
+    # No foreign key, since the source may be deleted.
+    Column("reused_from", _Id),
     _partial_index(
         "ix_jobs_deadline", "deadline", where="deadline IS NOT NULL AND finished_at IS NULL"
     ),
     Index("ix_jobs_lane", "partition_id"),
-    _partial_index("ix_jobs_queued", "partition_id", "sort_key", "id", where="status = 'queued'"),
+    _partial_index(
+        "ix_jobs_queued",
+        *("partition_id", "sort_key", "id"),
+        where="status = 'queued' AND awaits IS NULL",
+    ),
+    _partial_index("ix_jobs_reusable", "reuse_key", "id", where="status = 'succeeded'"),
+    _partial_index(
+        "ix_jobs_lookup", "partition_id", "id", where="status = 'queued' AND awaits = ''"
+    ),
+    _partial_index("ix_jobs_duplicates", "awaits", where="awaits > ''"),
+    _partial_index("ix_jobs_awaited", "id", where="duplicates > 0 AND finished_at IS NOT NULL"),
     _partial_index("ix_jobs_running", "worker", where="status = 'running'"),
 )
 
@@ -170,6 +198,7 @@ choices = Table(
     # These two let `retry` and `extend` go on; `Reply` describes them.
     _count("held_back"),
     Column("scores", LargeBinary),
+    Column("probabilities", Text),
 )
 
 # Appended and never rewritten, so a long job costs linear writes. Removed when the job ends.
@@ -250,4 +279,5 @@ def has_status(status: Status) -> ColumnElement[bool]:
     return jobs.c.status == literal_column(f"'{status}'")
 
 
+is_claimable = has_status("queued") & jobs.c.awaits.is_(None)
 partition_has_queued = partitions.c.queued > literal_column("0")

@@ -5,7 +5,7 @@ from bisect import bisect
 from sqlalchemy import Connection, select
 
 from batchmill.store.db.sort_key import shared_bytes, stem
-from batchmill.store.db.tables import has_status, jobs
+from batchmill.store.db.tables import has_status, is_claimable, jobs
 from batchmill.store.queue.retry_budget import is_suspect
 
 # How far a claim looks past the head of the queue. A longer run of relatives can afford a second
@@ -19,7 +19,7 @@ def to_skip(connection: Connection, worker_id: str, partition_id: int, limit: in
     """The jobs that a claim of `limit` should pass over. Enough others always remain."""
     queued = (
         select(jobs.c.id, jobs.c.sort_key)
-        .where(jobs.c.partition_id == partition_id, has_status("queued"), ~is_suspect)
+        .where(jobs.c.partition_id == partition_id, is_claimable, ~is_suspect)
         .order_by(jobs.c.sort_key, jobs.c.id)
     )
     head = connection.execute(queued.limit(1)).first()

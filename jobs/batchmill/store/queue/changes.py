@@ -48,6 +48,8 @@ class Locked(NamedTuple):
     strikes: int
     progressed: bool
     size: int
+    reused_from: str | None
+    model_fingerprint: str | None
     batch_id: str | None
     seed: int
 
@@ -124,7 +126,7 @@ class Change:
         self._sizes[job.id] = job.size
         if outcome and outcome.replies:
             self._outcomes.append((outcome, job))
-        elif job.attempts:
+        elif job.model_fingerprint:
             self._unfinished[job.id] = job
 
     def _update(self, job_ids: list[str], **values: Any) -> None:

@@ -1,17 +1,19 @@
 """The tokens and text of jobs that have not ended."""
 
-from collections.abc import Collection, Iterator, Sequence
+from collections.abc import Collection, Iterator, Mapping, Sequence
+from dataclasses import replace
 from itertools import groupby
 from typing import Any
 
-from sqlalchemy import Connection, Row, select
+from sqlalchemy import Connection, Row, bindparam, select, update
 
-from batchmill.attempt import Checkpoint, Outcome, Reply, join_stretches
+from batchmill.attempt import OUT_OF_ROOM, Checkpoint, Outcome, Reply, join_stretches
+from batchmill.record import exact_texts
 from batchmill.store.db.database import Database
 from batchmill.store.db.in_array import in_array
 from batchmill.store.db.inserts import upsert
-from batchmill.store.db.replies import PLAIN_FIELDS, reply_of
-from batchmill.store.db.tables import checkpoints, jobs
+from batchmill.store.db.replies import PLAIN_FIELDS, ChoiceRow, reply_of
+from batchmill.store.db.tables import checkpoints, inputs, jobs
 
 
 def append(connection: Connection, new: Sequence[Checkpoint]) -> None:
@@ -33,6 +35,38 @@ def append(connection: Connection, new: Sequence[Checkpoint]) -> None:
     ]
     if rows:
         connection.execute(upsert(connection, checkpoints).on_conflict_do_nothing(), rows)
+
+
+def go_on_from(
+    connection: Connection, ended: Mapping[str, tuple[list[ChoiceRow], int | None]]
+) -> None:
+    """Have each job continue these choices, with their seed. A budget undoes a cut-off."""
+    stretches = []
+    for job_id, (rows, budget) in ended.items():
+        prompt = max((row.prompt_tokens, row.cached_tokens) for row in rows)
+        for row in rows:
+            if (reply := reply_of(row, *exact_texts(row))).tokens:
+                stretches.append(Checkpoint(job_id, 0, 0, 0, _unfinished(reply, budget), *prompt))
+    append(connection, stretches)
+    firsts = ((job_id, r) for job_id, (rows, _) in ended.items() for r in rows)
+    set_seeds(connection, {job_id: r.seed for job_id, r in firsts if r.choice_index == 0})
+
+
+def set_seeds(connection: Connection, seeds: Mapping[str, int]) -> None:
+    if seeds:
+        differs = (inputs.c.job_id == bindparam("job"), inputs.c.seed != bindparam("new"))
+        statement = update(inputs).where(*differs).values(seed=bindparam("new"))
+        connection.execute(statement, [{"job": job, "new": seed} for job, seed in seeds.items()])
+
+
+def _unfinished(reply: Reply, budget: int | None) -> Reply:
+    if budget is None or reply.stop_cause not in OUT_OF_ROOM or reply.tokens >= budget:
+        return reply
+    end = -reply.held_back or None
+    reply = replace(reply, held_back=0, finish_reason=None, stop_cause=None)
+    if reply.reasoning and not reply.text:
+        return replace(reply, reasoning=reply.reasoning[:end])
+    return replace(reply, text=reply.text[:end])
 
 
 def as_outcomes(connection: Connection, job_ids: Collection[str]) -> Iterator[Outcome]:

@@ -16,6 +16,7 @@ from batchmill.store.db.tables import (
     checkpoints,
     has_status,
     inputs,
+    is_claimable,
     jobs,
     partition_has_queued,
     partitions,
@@ -46,7 +47,7 @@ class _Candidate(NamedTuple):
 
 def top_priority(database: Database, worker: Worker) -> int | None:
     """The highest priority among the jobs that wait for this worker; `None` if none do."""
-    query = select(func.max(partitions.c.priority)).where(*_waiting_for(worker))
+    query = select(func.max(partitions.c.priority)).where(*waiting_for(worker))
     with database.read() as connection:
         top: int | None = connection.scalar(query)
     return top
@@ -58,7 +59,7 @@ def claim(
     """Take up to `limit` jobs for a worker that has `held`, or only ones of at least `priority`."""
     waiting = (
         select(*partitions.c[_Partition._fields])
-        .where(*_waiting_for(worker))
+        .where(*waiting_for(worker))
         .where(*([] if priority is None else [partitions.c.priority >= priority]))
         .order_by(partitions.c.priority.desc(), partitions.c.running, partitions.c.id)
         .limit(limit)
@@ -68,7 +69,7 @@ def claim(
         if (strikes := _most_strikes(connection, worker)) >= LAST_TRY_STRIKES:
             return []
         others = peers.of_worker(connection, worker)
-        # A partition may have only jobs that are overdue, suspect or in another worker's claim.
+        # A partition may have only jobs that are overdue, suspect, duplicates or being claimed.
         while found := list(map(_Partition._make, connection.execute(waiting))):
             share = _share(worker, others, found, held if priority is None else 0)
             if not (counts := _apportion(found, min(limit, share))):
@@ -79,7 +80,7 @@ def claim(
     return []
 
 
-def _waiting_for(worker: Worker) -> list[ColumnElement[bool]]:
+def waiting_for(worker: Worker) -> list[ColumnElement[bool]]:
     mine = partitions.c.batch_id == worker.batch_id if worker.batch_id else ~partitions.c.private
     is_open = or_(partitions.c.closed_until.is_(None), partitions.c.closed_until < now())
     has_work = (partitions.c.model == worker.model) & partition_has_queued
@@ -125,7 +126,7 @@ def _choose(
         skipped = affinity.to_skip(connection, worker.id, partition_id, count) if has_peers else []
         query = (
             select(*jobs.c[_Candidate._fields])
-            .where(jobs.c.partition_id == partition_id, has_status("queued"))
+            .where(jobs.c.partition_id == partition_id, is_claimable)
             .where(or_(jobs.c.deadline.is_(None), jobs.c.deadline > now()))
             .where(*([~in_array(jobs.c.id, skipped)] if skipped else []))
             .order_by(jobs.c.sort_key, jobs.c.id)
@@ -170,7 +171,8 @@ def _take(connection: Connection, worker: Worker, chosen: list[_Candidate]) -> l
             started_at=func.coalesce(jobs.c.started_at, now()),
         )
     )
-    assignments, tally = _assignments(connection, job_ids), Tally()
+    begun = [job.id for job in chosen if job.model_fingerprint]
+    assignments, tally = _assignments(connection, job_ids, begun), Tally()
     for partition_id, count in Counter(job.partition_id for job in chosen).items():
         tally.move(partition_id, "queued", "running", count)
     tally.write(connection)
@@ -186,7 +188,7 @@ def _restart(connection: Connection, job_ids: list[str]) -> None:
         connection.execute(count.where(in_array(jobs.c.id, had_some)))
 
 
-def _assignments(connection: Connection, job_ids: list[str]) -> list[Assignment]:
+def _assignments(connection: Connection, job_ids: list[str], begun: list[str]) -> list[Assignment]:
     rows = connection.execute(
         select(
             *jobs.c["id", "attempts", "created_at", "budget", "strikes"],
@@ -197,8 +199,7 @@ def _assignments(connection: Connection, job_ids: list[str]) -> list[Assignment]
         .where(in_array(jobs.c.id, job_ids))
         .order_by(jobs.c.id)
     ).all()
-    again = [row.id for row in rows if row.attempts > 1]
-    so_far = {outcome.job_id: outcome for outcome in saved.as_outcomes(connection, again)}
+    so_far = {outcome.job_id: outcome for outcome in saved.as_outcomes(connection, begun)}
     assignments = []
     for r in rows:
         job = Assignment(r.id, r.attempts, r.body, r.seed, r.priority, r.created_at, r.budget)

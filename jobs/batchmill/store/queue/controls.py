@@ -2,20 +2,19 @@
 
 from collections.abc import Callable, Iterator
 from contextlib import suppress
-from dataclasses import replace
 from typing import Any, NamedTuple
 
 from sqlalchemy import ColumnElement, Connection, delete, select, update
 
-from batchmill.attempt import OUT_OF_ROOM, Checkpoint, Reply
+from batchmill.attempt import OUT_OF_ROOM
 from batchmill.errors import DatabasePermissionError, InputError
-from batchmill.record import exact_texts
 from batchmill.store.db import ids, replies
 from batchmill.store.db.clock import now
 from batchmill.store.db.database import Database
 from batchmill.store.db.in_array import in_array
 from batchmill.store.db.tables import (
     INVALID_INPUT,
+    NO_BUDGET,
     batches,
     choices,
     completions,
@@ -29,7 +28,6 @@ from batchmill.store.queue.changes import Change, Locked, changing
 _GROUP = 1000
 # Reopening a job moves all its tokens, which may be megabytes.
 REOPEN_GROUP = 200
-_NO_BUDGET = 2**62
 _CLOSED_SECONDS = 5
 _open = jobs.c.finished_at.is_(None) & jobs.c.stopping.is_(None)
 
@@ -64,7 +62,7 @@ def extend(database: Database, batch_or_job: str, max_tokens: int | None) -> int
     """Queue the jobs that ran out of tokens or context, under a new budget. Returns how many."""
     if max_tokens is not None and (type(max_tokens) is not int or max_tokens < 1):
         raise InputError("max_tokens: must be a whole number of 1 or more")
-    budget = min(max_tokens or _NO_BUDGET, _NO_BUDGET)
+    budget = min(max_tokens or NO_BUDGET, NO_BUDGET)
     cut_off = select(choices.c.job_id).where(
         choices.c.job_id == jobs.c.id,
         choices.c.stop_cause.in_(OUT_OF_ROOM),
@@ -159,32 +157,20 @@ def reopen(change: Change, group: list[Locked], budget: int | None = None) -> No
     rows = execute(
         delete(choices).where(in_array(choices.c.job_id, partition_of)).returning(*kept)
     ).all()
-    prompts = {r.job_id: (r.prompt_tokens, r.cached_tokens) for r in rows if r.prompt_tokens}
-    stretches = []
+    ended: dict[str, tuple[list[replies.ChoiceRow], int | None]] = {}
     for row in rows:
+        ended.setdefault(row.job_id, ([], budget))[0].append(row)
         counts = replies.counts_of(row._asdict())
         change.tally.add(
             partition_of[row.job_id], **{name: -count for name, count in counts.items()}
         )
-        reply = replies.reply_of(row, *exact_texts(row))
-        if reply.tokens:
-            reply = _unfinished(reply, budget)
-            stretches.append(Checkpoint(row.job_id, 0, 0, 0, reply, *prompts[row.job_id]))
-    saved.append(change.connection, stretches)
+    saved.go_on_from(change.connection, ended)
     for job in group:
+        change.tally.add(job.partition_id, reused=-bool(job.reused_from))
         change.tally.move(job.partition_id, job.status, "queued")
     execute(delete(completions).where(in_array(completions.c.job_id, partition_of)))
-    values = dict.fromkeys(["finished_at", "error", "error_code", "deadline", "worker"])
+    values = dict.fromkeys(
+        ["finished_at", "error", "error_code", "deadline", "worker", "reused_from"]
+    )
     values |= {"status": "queued", "strikes": 0} | ({"budget": budget} if budget else {})
     execute(update(jobs).where(in_array(jobs.c.id, partition_of)).values(values))
-
-
-def _unfinished(reply: Reply, budget: int | None) -> Reply:
-    """Undo an ending that the new `budget` lifts."""
-    if budget is None or reply.stop_cause not in OUT_OF_ROOM or reply.tokens >= budget:
-        return reply
-    end = -reply.held_back or None
-    reply = replace(reply, held_back=0, finish_reason=None, stop_cause=None)
-    if reply.reasoning and not reply.text:
-        return replace(reply, reasoning=reply.reasoning[:end])
-    return replace(reply, text=reply.text[:end])

@@ -91,6 +91,13 @@ def find_batch(database: Database, id_or_name: str) -> str:
     raise NotFoundError(f"there is no batch {id_or_name!r:.80} in {database.location}")
 
 
+def batch_ids(database: Database) -> list[str]:
+    """The newest first."""
+    query = select(batches.c.id).where(_published).order_by(batches.c.id.desc())
+    with database.read() as connection:
+        return list(connection.scalars(query))
+
+
 def of_batch(database: Database, batch_id: str) -> BatchStatus:
     with database.read() as connection:
         batch = connection.execute(select(batches).filter_by(id=batch_id).where(_published)).first()
@@ -208,4 +215,6 @@ def _status(batch: _Row, its: list[_Row], fleet: Fleet) -> BatchStatus:
         model_fingerprints=list(dict.fromkeys(f for p in its for f in p.fingerprints.split())),
         strict_model=bool(total("strict_model")),
         origin=Origin.model_validate_json(batch.origin or "{}"),
+        reused=total("reused"),
+        reused_tokens=total("reused_tokens"),
     )

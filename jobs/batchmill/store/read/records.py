@@ -8,26 +8,25 @@ from pydantic_core import from_json
 from sqlalchemy import ColumnElement, Connection, null, select, type_coerce
 from sqlalchemy.types import NullType
 
-from batchmill.record import Record, Records, exact_texts, in_utc
+from batchmill.record import Record, Records, Use, exact_texts, in_utc
 from batchmill.result import Result, Usage
-from batchmill.store.db.tables import choices, inputs, jobs, partitions
+from batchmill.store.db.tables import INVALID_INPUT, choices, inputs, jobs, partitions
 
 _TIMES = ("created_at", "started_at", "finished_at")
-_NOT_IN_ROWS = (*_TIMES, "attempts", "restarts", "worker", "batch_id", "seed")
+_NOT_NEEDED: dict[Use, tuple[str, ...]] = {
+    "result": ("prompt", "cells"),
+    "line": ("prompt", "cells", "body"),
+    "row": (*_TIMES, "attempts", "restarts", "worker", "batch_id", "seed", "body"),
+}
 _USAGE = list(Usage.model_fields)
 
 
-def load(
-    connection: Connection, which: ColumnElement[bool], with_rows: bool = False
-) -> list[Records]:
-    """Of these jobs, the ones that have ended, by id.
-
-    With `with_rows` they have what a flat row needs, and otherwise what a `Result` does.
-    """
+def load(connection: Connection, which: ColumnElement[bool], use: Use = "result") -> list[Records]:
+    """Of these jobs, the ones that have ended, by id."""
     columns: dict[str, Any] = {**partitions.c, **inputs.c, **choices.c, **jobs.c}
     # Most readers want one of the times at most, so none is converted here.
     columns |= {name: type_coerce(jobs.c[name], NullType) for name in _TIMES}
-    columns |= {name: null() for name in (_NOT_IN_ROWS if with_rows else ("prompt", "cells"))}
+    columns |= {name: null() for name in _NOT_NEEDED[use]}
     query = (
         select(*(columns[name] for name in Record._fields))
         .select_from(jobs.join(partitions).join(inputs).outerjoin(choices))
@@ -53,6 +52,7 @@ def result_of(records: Records) -> Result:
         "metadata": job.metadata and from_json(job.metadata),
     }
     result = Result.model_validate(fields)
+    result._body = None if job.error_code == INVALID_INPUT else job.body
     for choice in result.choices if job.schema_key else ():
         choice._schema_key = job.schema_key
     return result
@@ -66,4 +66,5 @@ def _choice(record: Record) -> dict[str, Any]:
         "text": text,
         "reasoning": reasoning,
         "logprobs": logprobs,
+        "probabilities": record.probabilities and from_json(record.probabilities),
     }

@@ -7,7 +7,7 @@ from sqlalchemy import ColumnElement, Connection, case, exists, select
 
 from batchmill.errors import NotFoundError
 from batchmill.layout import Layout
-from batchmill.record import Records
+from batchmill.record import Records, Use
 from batchmill.result import Result
 from batchmill.store.db import ids
 from batchmill.store.db.clock import now
@@ -92,9 +92,7 @@ def fingerprint_of(database: Database, batch_id: str) -> str | None:
     return found
 
 
-def in_input_order(
-    database: Database, batch_id: str, *, with_rows: bool = False
-) -> Iterator[Records]:
+def in_input_order(database: Database, batch_id: str, use: Use = "result") -> Iterator[Records]:
     """The batch's ended jobs. No transaction stays open between pages."""
     job_id, after = completions.c.job_id, ""
     while True:
@@ -103,13 +101,13 @@ def in_input_order(
             if not job_ids:
                 return
             span = (jobs.c.id >= job_ids[0]) & (jobs.c.id <= job_ids[-1])
-            page = records.load(connection, span, with_rows)
+            page = records.load(connection, span, use)
         yield from page
         after = job_ids[-1]
 
 
 def ended_after(
-    database: Database, batch_id: str | None, cursor: int, *, with_rows: bool = False
+    database: Database, batch_id: str | None, cursor: int, use: Use = "result"
 ) -> list[tuple[int, Records]]:
     """The next jobs in the order in which they ended, each with the cursor past it."""
     number = completions.c.number
@@ -117,9 +115,7 @@ def ended_after(
     while True:
         with database.read() as connection:
             numbers = _next_page(connection, number, *scope, number > cursor)
-            page = (
-                records.load(connection, in_array(jobs.c.id, numbers), with_rows) if numbers else []
-            )
+            page = records.load(connection, in_array(jobs.c.id, numbers), use) if numbers else []
         # The whole page may have been retried or deleted between the two queries.
         if page or not numbers:
             return sorted((numbers[job[0].id], job) for job in page)

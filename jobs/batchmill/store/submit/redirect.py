@@ -8,9 +8,10 @@ from batchmill.errors import InputError
 from batchmill.names import check_name
 from batchmill.store.db.database import Database
 from batchmill.store.db.in_array import in_array
-from batchmill.store.db.tables import INVALID_INPUT, batches, jobs, partitions
+from batchmill.store.db.tables import INVALID_INPUT, LOOKUP, batches, jobs, partitions
 from batchmill.store.queue import controls
 from batchmill.store.queue.changes import Change, Locked
+from batchmill.store.queue.reuse import duplicates_of
 from batchmill.store.read import fleet
 from batchmill.store.submit.submissions import shared_partition
 
@@ -40,6 +41,9 @@ def retry_with_model(
             change.tally.add(partition_id, queued=sign * len(valid), failed=sign * failed)
         moved = in_array(jobs.c.id, [job.id for job in group])
         change.connection.execute(update(jobs).where(moved).values(partition_id=target))
+        # No job may await one of another model. Their lookup pairs them up anew.
+        for parted in (moved & (jobs.c.awaits != LOOKUP), duplicates_of([job.id for job in group])):
+            change.connection.execute(update(jobs).where(parted).values(awaits=LOOKUP))
         queued += len(valid)
 
     # `+ 0` keeps the planner to the range of ids.
@@ -96,7 +100,7 @@ def _target(connection: Connection, source: _Partition, model: str) -> int:
     key = {"batch_id": source.batch_id, "model": model}
     target = connection.execute(select(partitions).filter_by(**key)).first()
     if target is None:
-        kept = ["priority", "strict_model"]
+        kept = ["priority", "strict_model", "reuse", "has_keys"]
         kept += ["model_fingerprint", "fingerprints"] * source.strict_model
         add = insert(partitions).values(**key, **{name: getattr(source, name) for name in kept})
         return int(connection.execute(add.returning(partitions.c.id)).scalar_one())

@@ -16,6 +16,8 @@ from batchmill.layout import Layout, implied_row
 from batchmill.request import (
     MAX_REQUEST_BYTES,
     Request,
+    is_seeded,
+    labels_of,
     reply_class_of,
     structure_of,
     top_logprobs_of,
@@ -23,11 +25,12 @@ from batchmill.request import (
 from batchmill.result import Endpoint, Origin
 from batchmill.store.db.replies import shown
 from batchmill.store.db.sort_key import sort_key
+from batchmill.store.submit.reuse_keys import Identity, Keyed, ReuseKeys
 
 ReplyClasses = dict[str | None, type[BaseModel]]
 """The pydantic classes that requests gave as `response_format`, by `schema_key`."""
 
-_encoder = json.JSONEncoder(ensure_ascii=False)
+_encoder = json.JSONEncoder(ensure_ascii=False, default=str)
 _CHUNK_ROWS = 10_000
 _CHUNK_BYTES = 8 * 2**20
 
@@ -60,8 +63,8 @@ class JobRow(NamedTuple):
         if size > MAX_REQUEST_BYTES:
             raise InputError(f"is {size:,} bytes as JSON; the limit is {MAX_REQUEST_BYTES:,}")
         asked = (m.content for m in reversed(request.messages or ()) if m.role == "user")
-        # -1 asks for a random seed in llama.cpp and vLLM. 53 bits survive any JSON reader.
-        seed = secrets.randbits(53) if request.seed is None or request.seed == -1 else request.seed
+        # 53 bits survive any JSON reader.
+        seed = (request.seed or 0) if is_seeded(request) else secrets.randbits(53)
         return cls(
             model=request.model,
             sort_key=sort_key(request),
@@ -84,6 +87,14 @@ class JobRow(NamedTuple):
         """All that the user gave. A drawn seed is not part of it."""
         return [self.custom_id, self.metadata, self.body, self.cells]
 
+    @property
+    def meaning(self) -> str:
+        """`content`, with keys sorted wherever their order means nothing. In a schema it does."""
+        metadata, body, cells = (json.loads(part or "{}") for part in self.content[1:])
+        for name in body.keys() & {"logit_bias", "chat_template_kwargs"}:
+            body[name] = dict(sorted(body[name].items()))
+        return json.dumps([self.custom_id, metadata, json.dumps(body), cells], sort_keys=True)
+
 
 def _json(value: object) -> str:
     return _encodable(_encoder.encode(value))
@@ -98,6 +109,10 @@ def _schema_key(request: Request) -> str | None:
     if structure is None or structure.kind != "json":
         return None
     return hashlib.blake2b(structure.source.encode(), digest_size=8).hexdigest()
+
+
+def _no_room(error: sqlite3.OperationalError) -> DatabaseError:
+    return DatabaseError(f"cannot hold the requests in a temporary file: {error}; set TMPDIR")
 
 
 def reply_classes_of(request: Request) -> ReplyClasses:
@@ -123,6 +138,8 @@ class Spool:
         self._file.execute(f"CREATE TABLE spool (origin, {', '.join(JobRow._fields)})")
         self._file.execute("CREATE UNIQUE INDEX ids ON spool (custom_id) WHERE error IS NULL")
         self._insert = f"INSERT INTO spool VALUES (?{', ?' * len(JobRow._fields)})"
+        self._reuse_keys = ReuseKeys(self._file)
+        self._size = 0
 
     def __enter__(self) -> Self:
         return self
@@ -135,11 +152,18 @@ class Spool:
         """The invalid rows count among its jobs."""
         return next(iter(self.counts))
 
-    def add(self, request: Request, origin: str, cells: Mapping[str, Any] | None = None) -> None:
+    def add(
+        self,
+        request: Request,
+        origin: str,
+        cells: Mapping[str, Any] | None = None,
+        *,
+        has_own_id: bool = True,
+    ) -> None:
         """`origin`, such as "line 7", names this request when a later one repeats its id."""
         row = JobRow.of(request, cells)
         try:
-            self._hold(origin, row)
+            self._hold(origin, row, Identity.of(request, has_own_id=has_own_id))
         except sqlite3.IntegrityError:
             first = self._owner_of(row.custom_id)
             raise InputError(f"the id {row.custom_id!r:.80} is also used by {first}") from None
@@ -148,6 +172,7 @@ class Spool:
         self.layout.note_row(cells or implied_row(row.custom_id, row.prompt, request.metadata))
         if top_logprobs_of(request) is not None:
             self.layout.has_logprobs = True
+        self.layout.note_labels(labels_of(request) or ())
         if row.schema_key:
             self.reply_classes |= reply_classes_of(request)
             if row.schema_key != self._last_schema and (structure := structure_of(request)):
@@ -164,6 +189,13 @@ class Spool:
     def digest(self) -> str:
         """The same for the same requests, however their file was formatted."""
         return self._digest.hexdigest()
+
+    def meaning(self) -> str:
+        """As `digest`, and also whatever the order of a row's keys."""
+        digest = hashlib.sha256()
+        for chunk in self.chunks():
+            digest.update("".join(row.meaning for row in chunk).encode())
+        return digest.hexdigest()
 
     def chunks(self) -> Iterator[list[JobRow]]:
         """The rows in order, in groups that make a short transaction each."""
@@ -183,6 +215,13 @@ class Spool:
         if chunk:
             yield chunk
 
+    def reuse_keys(self) -> Iterator[Keyed]:
+        """Those of the valid rows, in order."""
+        try:
+            yield from self._reuse_keys
+        except sqlite3.OperationalError as error:
+            raise _no_room(error) from error
+
     def invalid_rows(self) -> list[tuple[int, int]]:
         """The position and size of each."""
         query = "SELECT rowid - 1, COALESCE(length(cells), 0) FROM spool WHERE error IS NOT NULL"
@@ -194,13 +233,14 @@ class Spool:
             request = Request.model_validate_json(row.body)
             yield request.model_copy(update={"custom_id": row.custom_id})
 
-    def _hold(self, origin: str, row: JobRow) -> None:
+    def _hold(self, origin: str, row: JobRow, identity: Identity | None = None) -> None:
         try:
             self._file.execute(self._insert, (origin, *row))
+            if identity:
+                self._reuse_keys.add(self._size, identity)
         except sqlite3.OperationalError as error:
-            raise DatabaseError(
-                f"cannot hold the requests in a temporary file: {error}; set TMPDIR"
-            ) from error
+            raise _no_room(error) from error
+        self._size += 1
         # No part can hold a NUL.
         self._digest.update("\0".join([part or "" for part in row.content] + [""]).encode())
 

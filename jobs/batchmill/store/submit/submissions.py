@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from datetime import datetime, timedelta
 from importlib.metadata import version
 from operator import attrgetter
-from typing import Any
+from typing import Any, NamedTuple
 
 from sqlalchemy import Connection, exc, insert, select, update
 
@@ -20,6 +20,7 @@ from batchmill.store.db.database import Database
 from batchmill.store.db.inserts import insert_tuples, upsert
 from batchmill.store.db.tables import (
     INVALID_INPUT,
+    LOOKUP,
     batches,
     completions,
     inputs,
@@ -30,6 +31,8 @@ from batchmill.store.db.tally import Tally
 from batchmill.store.queue import removal
 from batchmill.store.queue.changes import reserve_numbers
 from batchmill.store.submit.idempotency import IdempotencyKey
+from batchmill.store.submit.older_jobs import add_missing_keys
+from batchmill.store.submit.reuse_keys import Identity, Keyed
 from batchmill.store.submit.spool import JobRow, Spool
 
 MAX_PRIORITY = 1_000_000
@@ -52,12 +55,15 @@ class Terms:
     """Only a worker that is limited to this batch may take them."""
     strict_model: bool = False
     """Only the fingerprint that first works on them may take them."""
+    reuse: bool = False
+    """They take the results of earlier jobs that are the same."""
 
     def __post_init__(self) -> None:
         if type(self.priority) is not int or abs(self.priority) > MAX_PRIORITY:
             raise InputError(f"priority: must be a whole number within ±{MAX_PRIORITY:,}")
-        if type(self.strict_model) is not bool:
-            raise InputError("strict_model: must be True or False")
+        for name in ("strict_model", "reuse"):
+            if type(getattr(self, name)) is not bool:
+                raise InputError(f"{name}: must be True or False")
         if isinstance(self.deadline, timedelta):
             if not timedelta(0) < self.deadline <= _MAX_DEADLINE:
                 raise InputError("deadline: must be a positive time, of at most 100 years")
@@ -65,6 +71,11 @@ class Terms:
             isinstance(self.deadline, datetime) and self.deadline.tzinfo
         ):
             raise InputError("deadline: must be a duration, or a moment with a time zone")
+
+    @property
+    def content(self) -> list[object]:
+        """For an idempotency key. A part that was added later is there only when it is set."""
+        return [self.priority, *["strict"] * self.strict_model, *["reuse"] * self.reuse]
 
     def due(self, connection: Connection) -> datetime | None:
         if isinstance(self.deadline, timedelta):
@@ -75,6 +86,16 @@ class Terms:
 _USUAL_TERMS = Terms()
 
 
+class _NewJob(NamedTuple):
+    id: str
+    position: int | None
+    row: JobRow
+    reuse_key: bytes | None
+    budget: int | None = None
+    awaits: str | None = None
+    duplicates: int = 0
+
+
 def add_job(
     database: Database,
     request: Request,
@@ -83,15 +104,23 @@ def add_job(
 ) -> str:
     # With no sort key, jobs enqueued alone run in the order in which they came.
     row = JobRow.of(request)._replace(sort_key=b"")
-    idempotency = IdempotencyKey.of(idempotency_key, "job", row.content, terms.priority)
+    idempotency = None
+    if idempotency_key is not None:
+        contents = (["job", form, *terms.content] for form in (row.meaning, row.content))
+        idempotency = IdempotencyKey.of(idempotency_key, *contents)
     database.check("producer")
     if idempotency and (first := idempotency.find(database)):
         return first
-    job_id = ids.new_job_id()
+    job_id, identity = ids.new_job_id(), Identity.of(request)
+    # With no batch to count its copies in, a sample is known again only by its id.
+    if reuse := terms.reuse and (identity.is_repeatable or request.custom_id is not None):
+        add_missing_keys(database)
+    new = _NewJob(job_id, None, row, identity.digest)
+    new = new._replace(budget=identity.budget, awaits=LOOKUP) if reuse else new
     try:
         with database.write() as connection:
             partition_ids = {row.model: shared_partition(connection, row.model, terms.priority)}
-            _insert_jobs(connection, [(job_id, None, row)], partition_ids, terms.due(connection))
+            _insert_jobs(connection, [new], partition_ids, terms.due(connection))
             if idempotency:
                 idempotency.write(connection, job_id=job_id)
             tally = Tally()
@@ -114,9 +143,11 @@ def add_batch(
     idempotency_key: str | None = None,
 ) -> str:
     """Store the batch whole or not at all. Under either key, a repeat returns the first's id."""
-    # The digests of keys that are already stored have no part for `strict_model`.
-    content = ["batch", spool.digest(), name, terms.priority] + ["strict"] * terms.strict_model
-    idempotency = IdempotencyKey.of(idempotency_key, *content)
+    idempotency = None
+    if idempotency_key is not None:
+        forms = (spool.meaning(), spool.digest())
+        contents = (["batch", form, name, *terms.content] for form in forms)
+        idempotency = IdempotencyKey.of(idempotency_key, *contents)
 
     def earlier() -> str | None:
         # The name is looked at first, since a twin may commit between the two.
@@ -132,6 +163,8 @@ def add_batch(
     if existing := earlier():
         return existing
     removal.sweep(database)
+    if terms.reuse:
+        add_missing_keys(database)
     batch_id = ids.new_batch_id()
     try:
         partition_ids, invalid = _stage(database, batch_id, spool, terms), spool.invalid_rows()
@@ -169,6 +202,18 @@ def find_existing(database: Database, name: str | None, key: str | None) -> str 
     return None
 
 
+def make_way(database: Database, key: str) -> None:
+    """Free `key` for a batch that reuses nothing, unless such a batch is under way."""
+    its = select(partitions.c.id).where(partitions.c.batch_id == batches.c.id)
+    goes_on = its.where(partitions.c.queued + partitions.c.running > 0, ~partitions.c.reuse)
+    with database.write() as connection:
+        which = (batches.c.key == key) & ~goes_on.exists()
+        for name in connection.scalars(select(batches.c.name).where(which)):
+            if name is not None:
+                raise InputError(f"the name {name!r} is taken; a fresh batch needs another")
+        connection.execute(update(batches).where(which).values(key=None))
+
+
 def shared_partition(connection: Connection, model: str, priority: int) -> int:
     query = select(partitions.c.id).filter_by(batch_id=None, model=model, priority=priority)
     if (partition_id := connection.scalar(query)) is None:
@@ -190,6 +235,7 @@ def _stage(database: Database, batch_id: str, spool: Spool, terms: Terms) -> dic
             priority=terms.priority,
             private=terms.private,
             strict_model=terms.strict_model,
+            reuse=terms.reuse,
         )
         due = terms.due(connection)
         partition_ids = {
@@ -199,8 +245,7 @@ def _stage(database: Database, batch_id: str, spool: Spool, terms: Terms) -> dic
             for model in spool.counts
         }
 
-    def write(chunk: list[JobRow], start: int) -> None:
-        rows = [(ids.job_id_in_batch(batch_id, n), n, row) for n, row in enumerate(chunk, start)]
+    def write(rows: list[_NewJob]) -> None:
         # This lock keeps a sweep off, but not the other writer.
         keep = (
             select(batches.c.id).filter_by(id=batch_id).with_for_update(read=True, key_share=True)
@@ -211,17 +256,31 @@ def _stage(database: Database, batch_id: str, spool: Spool, terms: Terms) -> dic
             _update_staged(connection, batch_id, staged_until=now(STAGING_SECONDS))
 
     # While PostgreSQL indexes one chunk, the next can be sent.
-    start, writers = 0, 1 if database.is_sqlite else 2
+    start, writers, keys = 0, 1 if database.is_sqlite else 2, spool.reuse_keys()
     with ThreadPoolExecutor(writers) as pool:
         pending: list[Future[None]] = []
         for chunk in spool.chunks():
-            pending.append(pool.submit(write, chunk, start))
+            rows = [
+                _in_batch(batch_id, position, row, None if row.error else next(keys), terms.reuse)
+                for position, row in enumerate(chunk, start)
+            ]
+            pending.append(pool.submit(write, rows))
             start += len(chunk)
             if len(pending) == writers:
                 pending.pop(0).result()
         for future in pending:
             future.result()
     return partition_ids
+
+
+def _in_batch(
+    batch_id: str, position: int, row: JobRow, keyed: Keyed | None, reuse: bool
+) -> _NewJob:
+    job_id = ids.job_id_in_batch(batch_id, position)
+    if not (keyed and reuse):
+        return _NewJob(job_id, position, row, keyed.key if keyed else None)
+    awaits = LOOKUP if keyed.original is None else ids.job_id_in_batch(batch_id, keyed.original)
+    return _NewJob(job_id, position, row, keyed.key, keyed.budget, awaits, keyed.duplicates)
 
 
 def _number_invalid(connection: Connection, batch_id: str, invalid: list[tuple[int, int]]) -> None:
@@ -246,7 +305,7 @@ def _update_staged(connection: Connection, batch_id: str, **values: Any) -> None
 
 def _insert_jobs(
     connection: Connection,
-    rows: Sequence[tuple[str, int | None, JobRow]],
+    rows: Sequence[_NewJob],
     partition_ids: dict[str, int],
     deadline: datetime | None,
 ) -> None:
@@ -256,11 +315,11 @@ def _insert_jobs(
         (False, {"status": "failed", "error_code": INVALID_INPUT, "finished_at": created_at}),
     ):
         new = [
-            (job_id, partition_ids[row.model], row.sort_key, row.error, row.size)
-            for job_id, _, row in rows
+            (job_id, partition_ids[row.model], row.sort_key, row.error, row.size, *for_reuse)
+            for job_id, _, row, *for_reuse in rows
             if (row.error is None) == is_valid
         ]
-        names = ("id", "partition_id", "sort_key", "error", "size")
+        names = ("id", "partition_id", "sort_key", "error", "size", *_NewJob._fields[3:])
         insert_tuples(connection, jobs, names, new, created_at=created_at, **state)
-    new_inputs = [(job_id, position, *_input_of(row)) for job_id, position, row in rows]
+    new_inputs = [(job.id, job.position, *_input_of(job.row)) for job in rows]
     insert_tuples(connection, inputs, ("job_id", "position", *_INPUT_COLUMNS), new_inputs)

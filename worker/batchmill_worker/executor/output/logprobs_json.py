@@ -38,6 +38,7 @@ class LogprobsJson:
     """As `pieces`, but gives a control token's name."""
     end_tokens: Collection[int]
     echo: str
+    unfinished: bytes
     prompt: PromptLogprobs | None
 
     def format(
@@ -98,6 +99,7 @@ class LogprobsJson:
         """Leaves out the reasoning, the end token, and tokens that a stop string removed."""
         to_skip, offset, end = transcript.answer_start, len(self.echo), len(transcript.text())
         decoder = codecs.getincrementaldecoder("utf-8")("replace")
+        decoder.decode(self.unfinished)
         for token, record in zip(tokens, self._unpack(records), strict=True):
             piece = self.pieces[token]
             if piece[to_skip:] and token not in self.end_tokens and offset < end:

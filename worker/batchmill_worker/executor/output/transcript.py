@@ -19,10 +19,16 @@ class Transcript:
     )
 
     def __init__(
-        self, pieces: list[bytes], stops: Collection[str], parser: ReasoningParser | None, echo: str
+        self,
+        pieces: list[bytes],
+        stops: Collection[str],
+        parser: ReasoningParser | None,
+        echo: str,
+        unfinished: bytes = b"",
     ) -> None:
         self._pieces = pieces
         self._stream = TextStream(stops)
+        self._stream.push(unfinished)
         self.parser = parser
         self.answer_start = 0
         """The bytes of the reply that came before its answer."""

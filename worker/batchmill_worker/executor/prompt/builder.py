@@ -63,6 +63,23 @@ class PromptBuilder:
             raise JobError("empty_prompt", "the prompt has no tokens in this model's vocabulary")
         return prompt
 
+    def without_reasoning(self, prompt: Prompt) -> Prompt:
+        """With what a model writes that goes straight to its answer."""
+        if self.reasoning is None or prompt.phase == "answer":
+            return prompt
+        form = self.reasoning
+        text = form.closing + form.bridge
+        if prompt.phase == "undecided":
+            text = form.direct or form.opening + text
+        tokens = array("i", prompt.tokens)
+        specials = self._vocabulary.specials
+        for part in re.split(f"({any_of(s for s in specials if s.strip() and s in text)})", text):
+            if part in specials:
+                tokens.append(specials[part].id)
+            else:
+                tokens.extend(self._vocabulary.tokenize_continuation(part.encode()))
+        return Prompt(tokens)
+
     def spell(self, tokens: Iterable[int]) -> str:
         """What the model reads, special tokens included."""
         pieces, spelling = self._vocabulary.pieces(), self._vocabulary.spelling

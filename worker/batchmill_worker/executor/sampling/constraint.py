@@ -19,9 +19,10 @@ from llguidance import (
     regex_to_lark,
 )
 
-from batchmill.request import Structure
+from batchmill.request import Enforceable, Structure
 from batchmill_worker.executor.backend import Logits
 from batchmill_worker.executor.errors import JobError
+from batchmill_worker.executor.sampling.digits import DigitLimit, DigitTokens
 
 _COMPILED = 256
 # A schema that requires itself forces text for ever.
@@ -30,6 +31,7 @@ _MAX_FORCED_BYTES = 2**16
 _STACK_BYTES = 2**30
 # llguidance reads a schema's numbers as doubles.
 _MAX_EXACT = 2**53
+_MAX_BLAMED_LENGTH = 2**16
 _LIMITS = LLParserLimits(verbose_errors=False)
 
 
@@ -59,14 +61,14 @@ class Grammars:
     ) -> None:
         """`reserved` tokens are never part of an answer. `tokenize` continues a text."""
         self._pieces = pieces
-        self._end_tokens = end_tokens
+        self.end_tokens = end_tokens
         self._reserved = {*reserved, *end_tokens}
         self._tokenize = tokenize
         self._compile = lru_cache(_COMPILED)(self._compile_on_a_deep_stack)
 
     def warm_up(self) -> None:
         """The first compilation builds a tokenizer, which holds the GIL and would stall a step."""
-        self._compile(Structure("regex", "a"))
+        self._compile(Structure("json", "{}"))
 
     def compile(self, structure: Structure) -> Grammar:
         if isinstance(compiled := self._compile(structure), str):
@@ -78,16 +80,20 @@ class Grammars:
     def _tokenizer(self) -> LLTokenizer:
         special = self._reserved | {token for token, piece in enumerate(self._pieces) if not piece}
         tokens = [b"<%d>" % t if t in special else piece for t, piece in enumerate(self._pieces)]
-        vocabulary = _Vocabulary(tokens, sorted(special), self._end_tokens[0], self._spell)
-        return LLTokenizer(TokenizerWrapper(vocabulary), eos_token=self._end_tokens)
+        vocabulary = _Vocabulary(tokens, sorted(special), self.end_tokens[0], self.spell)
+        return LLTokenizer(TokenizerWrapper(vocabulary), eos_token=self.end_tokens)
 
-    def _spell(self, text: bytes) -> list[int]:
+    def spell(self, text: bytes) -> list[int]:
         """Tokenizes, but byte by byte if that would change the text or use a reserved token."""
         tokens = self._tokenize(text)
         is_exact = b"".join(self._pieces[token] for token in tokens) == text
         if is_exact and self._reserved.isdisjoint(tokens):
             return tokens
         return [self._byte_tokens[byte] for byte in text if byte in self._byte_tokens]
+
+    @cached_property
+    def _digit_tokens(self) -> DigitTokens:
+        return DigitTokens(self._pieces)
 
     @cached_property
     def _byte_tokens(self) -> dict[int, int]:
@@ -98,13 +104,29 @@ class Grammars:
         with ThreadPoolExecutor(1) as pool:
             usual = threading.stack_size(_STACK_BYTES)
             try:
-                compiled = pool.submit(self._compile_anew, structure)
+                compiled = pool.submit(self._compile_or_blame, structure)
             finally:
                 threading.stack_size(usual)
             return compiled.result()
 
+    def _compile_or_blame(self, structure: Structure) -> Grammar | str:
+        """llguidance does not say where a schema is at fault, so each property is tried alone."""
+        compiled = self._compile_anew(structure)
+        if isinstance(compiled, str) and structure.kind == "json":
+            if gaps := Enforceable(structure.source).unsupported:
+                return f"{gaps[0]} cannot be enforced"
+            root = json.loads(structure.source)
+            shared = {key: root[key] for key in ("$defs", "definitions") if key in root}
+            properties = root.get("properties")
+            if isinstance(properties, dict) and len(structure.source) < _MAX_BLAMED_LENGTH:
+                for name, schema in properties.items():
+                    alone = Structure.of("json", shared | {"allOf": [schema]})
+                    if self._compile_anew(alone) == compiled:
+                        return f"`{name:.100}`: {compiled}"
+        return compiled
+
     def _compile_anew(self, structure: Structure) -> Grammar | str:
-        if not self._end_tokens:
+        if not self.end_tokens:
             return "the model has no end token"
         try:
             start = LLMatcher(self._tokenizer, _source(structure), log_level=0, limits=_LIMITS)
@@ -114,7 +136,8 @@ class Grammars:
         if len(trial.compute_ff_bytes()) > _MAX_FORCED_BYTES:
             return f"it forces over {_MAX_FORCED_BYTES:,} bytes of text; does it require itself?"
         trial.compute_bitmask()
-        return _fault(trial) if trial.is_error() else Grammar(start, self._tokenizer)
+        digits = self._digit_tokens if structure.kind == "json" else None
+        return _fault(trial) if trial.is_error() else Grammar(start, self._tokenizer, digits)
 
 
 def _source(structure: Structure) -> str:
@@ -123,7 +146,7 @@ def _source(structure: Structure) -> str:
         json.loads(source, parse_int=_check_exact)
         # Fixed white space cannot eat the budget, and lets a grammar force whole keys.
         return LLMatcher.grammar_from_json_schema(
-            source,
+            json.dumps(Enforceable(source).schema, ensure_ascii=False),
             overrides={
                 "item_separator": ", ",
                 "key_separator": ": ",
@@ -156,6 +179,8 @@ def _fault(matcher: LLMatcher) -> str:
 class Grammar:
     start: LLMatcher
     tokenizer: LLTokenizer
+    digit_tokens: DigitTokens | None
+    """Set for JSON."""
 
     def accepts(self, text: str) -> bool:
         matcher = self.start.deep_copy()
@@ -168,6 +193,7 @@ class Constraint:
     def __init__(self, grammar: Grammar) -> None:
         self.grammar = grammar
         self._matcher = grammar.start.deep_copy()
+        self._digits = DigitLimit(grammar.digit_tokens) if grammar.digit_tokens else None
 
     @property
     def is_complete(self) -> bool:
@@ -180,6 +206,8 @@ class Constraint:
     def advance(self, token: int) -> None:
         self._matcher.consume_token(token)
         self._check()
+        if self._digits:
+            self._digits.advance(token)
 
     def forced(self) -> list[int]:
         """The tokens that must come next. The mask would allow just these, one by one."""
@@ -191,6 +219,8 @@ class Constraint:
         packed = np.frombuffer(self._matcher.compute_bitmask(), np.uint8)
         self._check()
         allowed = np.unpackbits(packed, count=logits.size, bitorder="little").view(bool)
+        if self._digits:
+            self._digits.restrict(allowed)
         allowed[list(also)] = True
         if np.count_nonzero(allowed) > logits.size // 2:
             logits[np.flatnonzero(~allowed)] = -np.inf

@@ -9,13 +9,11 @@ from typing import Self
 
 import numpy as np
 
-from batchmill.request import Request
+from batchmill.request import Request, is_greedy
 from batchmill_worker.executor.backend import Logits, Tokens
 from batchmill_worker.executor.errors import JobError
 from batchmill_worker.executor.sampling.distribution import Filters, RandomKey, draw
 
-# Below this, dividing by the temperature overflows, and the outcome is the top token anyway.
-_GREEDY_BELOW = 1e-5
 _LARGEST_VOCABULARY = 2**31
 # Rows are drawn in groups of this many logits: enough to hide NumPy's cost for each call.
 _GROUP_LOGITS = 2**21
@@ -53,7 +51,7 @@ class SamplingParams:
             top_p=1.0 if request.top_p is None else request.top_p,
             min_p=request.min_p or 0.0,
         )
-        if filters.temperature < _GREEDY_BELOW or filters.top_k == 1 or filters.top_p == 0:
+        if is_greedy(request):
             filters = Filters()
         return cls(seed, filters, *_as_arrays(bias))
 

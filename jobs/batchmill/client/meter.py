@@ -1,15 +1,16 @@
-"""A batch's progress: a bar on a terminal, and a plain line now and then elsewhere."""
+"""A batch's progress: a bar on a terminal or in a notebook, or else a line now and then."""
 
 import sys
 import time
 from collections.abc import Iterable
 from datetime import timedelta
+from html import escape
+from importlib import import_module
 from typing import Self, TextIO
 
 from rich.console import Console
 from rich.progress import BarColumn, Progress, TextColumn, TimeElapsedColumn
 
-from batchmill.cli.status import notice_lines
 from batchmill.result import BatchStatus, Notice
 from batchmill.terminal import counted, say
 
@@ -68,10 +69,23 @@ class Notices:
         self._said: set[tuple[str, str]] = set()
 
     def say_new(self, waiting: list[Notice], warnings: Iterable[Notice] = ()) -> None:
-        for line in notice_lines(waiting, warnings):
+        labelled = [("waiting", n.message) for n in waiting]
+        for line in labelled + [("warning", n.message) for n in warnings]:
             if line not in self._said:
                 self._said.add(line)
                 say(": ".join(line), self._stream)
+
+
+class _NotebookBar:
+    """rich's own would need ipywidgets."""
+
+    def __init__(self) -> None:
+        display = import_module("IPython.display").display
+        self._output = display({"text/plain": ""}, raw=True, display_id=True)
+
+    def show(self, status: BatchStatus, text: str) -> None:
+        bar = f'<progress value="{ended(status)}" max="{status.total}"></progress> {escape(text)}'
+        self._output.update({"text/plain": text, "text/html": bar}, raw=True)
 
 
 class Meter:
@@ -87,13 +101,14 @@ class Meter:
             TimeElapsedColumn(),
             BarColumn(),
             TextColumn("{task.description}", markup=False),
-            console=Console(file=self._stream),
+            console=Console(file=self._stream, force_jupyter=False),
             auto_refresh=False,
             transient=True,
             redirect_stdout=False,
             disable=not self._stream.isatty(),
         )
         self._task = self._bar.add_task("", total=status.total)
+        self._cell = _NotebookBar() if stream is None and Console().is_jupyter else None
 
     def __enter__(self) -> Self:
         self._bar.start()
@@ -106,7 +121,9 @@ class Meter:
     def show(self, status: BatchStatus, tokens_per_second: float) -> None:
         self._notices.say_new(status.waiting, status.warnings)
         text = self._pace.describe(status, tokens_per_second)
-        if not self._bar.disable:
+        if self._cell:
+            self._cell.show(status, text)
+        elif not self._bar.disable:
             self._bar.update(self._task, completed=ended(status), description=text, refresh=True)
         elif self._pace.seconds >= self._next_line:
             self._next_line = self._pace.seconds + LINE_SECONDS

@@ -1,0 +1,51 @@
+"""`batchmill.run`."""
+
+import os
+from typing import Any
+
+from batchmill.client.connections import Connections
+from batchmill.client.handles import Batch
+from batchmill.inputs.options import open_input
+from batchmill.names import checked_alias
+from batchmill.settings import Settings, load_settings
+from batchmill.terminal import counted, say
+from batchmill.worker_extra import require_worker_extra
+
+
+def run(
+    source: Any,
+    *,
+    model: str | os.PathLike[str],
+    name: str | None = None,
+    alias: str | None = None,
+    gpu: int | str | None = None,
+    reuse: bool | None = None,
+    fresh: bool = False,
+    **options: Any,
+) -> Batch:
+    """Run a file, a table or a list of prompts in this process, and return the finished batch.
+
+    `options` are those of `batchmill run`, and any request field as a default. After Ctrl-C, the
+    same call goes on. It reuses earlier results, unless it is `fresh` or has a new `name`.
+    """
+    require_worker_extra("batchmill.run")
+    from batchmill.client.local_run import LocalRun, WorkerOptions
+
+    settings, worker = (
+        {key: value for key in keys if (value := options.pop(key, None)) is not None}
+        for keys in (Settings.model_fields, WorkerOptions.model_fields)
+    )
+    model = os.fspath(model)
+    table = open_input(source, checked_alias(model, alias), options)
+    # The handle opens the database again when it is next used.
+    with Connections(load_settings(**settings)) as connections:
+        local = LocalRun(connections, model, None if gpu is None else str(gpu), worker)
+        ran = local.run(table, name, reuse, fresh)
+        batch = Batch(connections, ran.batch_id, ran.reply_classes)
+        status = batch.status()
+    failed = status.total - status.succeeded
+    parts = [f"{counted(status.succeeded, 'job')} succeeded"]
+    parts += [f"{failed:,} did not, and the `error` column says why"] * bool(failed)
+    reused = f"{counted(status.reused, 'row')} and {counted(status.reused_tokens, 'token')} reused"
+    say(f"{batch.id}: " + "; ".join([*parts, *[reused] * bool(status.reused_tokens), ran.speed]))
+    return batch

@@ -1,0 +1,68 @@
+"""Rows from Arrow's batches, with all that it takes to give the same columns back."""
+
+import json
+from collections.abc import Iterable, Iterator
+from typing import Any
+
+import pyarrow as pa
+
+from batchmill.arrow_values import pack_schema, to_values
+from batchmill.errors import InputError
+from batchmill.inputs.columns import check_distinct
+from batchmill.inputs.source import Check, Row
+from batchmill.layout import Layout
+
+_BATCH_ROWS = 512
+# They are stored with the batch. Past this, a column's categories are those that its rows have.
+_MAX_CATEGORIES = 2**16
+
+
+class ArrowRows:
+    """Reads one table, or each of its shards in turn. `layout` is told the columns' types."""
+
+    def __init__(self, check: Check, layout: Layout) -> None:
+        self._check = check
+        self._layout = layout
+        self._schema: pa.Schema | None = None
+        self._categories: dict[str, dict[str, Any] | None] = {}
+        self._dictionaries: dict[str, pa.Array] = {}
+
+    def read(self, schema: pa.Schema, batches: Iterable[pa.RecordBatch]) -> Iterator[Row]:
+        check_distinct(schema.names)
+        self._check(schema.names)
+        self._note_schema(schema)
+        for number, cells in enumerate(self._cells(schema.names, batches), 1):
+            yield Row(f"row {number}", cells)
+
+    def _cells(self, names: list[str], batches: Iterable[pa.RecordBatch]) -> Iterator[Any]:
+        for batch in batches:
+            for name, column in zip(names, batch.columns, strict=True):
+                if pa.types.is_dictionary(column.type):
+                    self._note_categories(name, column)
+            for start in range(0, len(batch), _BATCH_ROWS):
+                columns = batch.slice(start, _BATCH_ROWS).columns
+                for values in zip(*map(to_values, columns), strict=True):
+                    yield dict(zip(names, values, strict=True))
+
+    def _note_schema(self, schema: pa.Schema) -> None:
+        try:
+            self._schema = pa.unify_schemas([self._schema, schema]) if self._schema else schema
+        except pa.ArrowException as error:
+            raise InputError(
+                f"its columns differ from those of the files before: {error}"
+            ) from None
+        self._layout.arrow_schema = pack_schema(self._schema)
+
+    def _note_categories(self, name: str, column: pa.DictionaryArray) -> None:
+        known, last = self._categories.setdefault(name, {}), self._dictionaries.get(name)
+        if known is None or (last is not None and last.equals(column.dictionary)):
+            return
+        self._dictionaries[name] = column.dictionary
+        index = column.type.index_type
+        codes = 2 ** (index.bit_width - pa.types.is_signed_integer(index))
+        known |= {json.dumps(v): v for v in to_values(column.dictionary) if v is not None}
+        if len(known) > min(codes, _MAX_CATEGORIES):
+            self._categories[name] = None
+            self._layout.categories.pop(name, None)
+        else:
+            self._layout.categories[name] = list(known.values())

@@ -1,0 +1,265 @@
+"""Which jobs take an earlier result, go on from one, or are generated."""
+
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import replace
+
+import pytest
+
+from batchmill.attempt import Outcome, Reply
+from batchmill.request import parse_request
+from batchmill.result import Failure
+from batchmill.store.queue import claims, outcomes, reuse
+from batchmill.store.submit.reuse_keys import Identity
+from tests.support.stores import query, success, worker
+
+GREEDY = {"temperature": 0}
+
+
+def cut_off(job, tokens=4, cause="max_tokens"):
+    reply = Reply("abcdefghij"[:tokens], bytes(4 * tokens), "length", cause)
+    return Outcome(*job.key, (reply,), prompt_tokens=10)
+
+
+def sample(job):
+    return success(job, f"sample {job.seed}")
+
+
+@pytest.fixture
+def work(database):
+    """Does all that is queued, and returns the jobs that had to be generated."""
+
+    def work(answer=sample, context=100, **fields):
+        done, one = [], worker(**fields)
+        while True:
+            while reuse.advance(database, one, context):
+                pass
+            if not (jobs := claims.claim(database, one, 1000)):
+                return done
+            outcomes.record(database, [answer(job) for job in jobs])
+            done += jobs
+
+    return work
+
+
+@pytest.fixture
+def submit(client):
+    return lambda rows, **options: client.submit_table(rows, model="m", **{"reuse": True} | options)
+
+
+def texts(batch):
+    return batch.to_arrow()["text"].to_pylist()
+
+
+def test_only_new_rows_are_generated_wherever_they_stand(submit, work, database_url):
+    first = submit(["a", "b", "c"], reuse=False)
+    work()
+    second = submit(["new", "c", "a", "b"])
+    assert len(work()) == 1
+    a, b, c = texts(first)
+    assert texts(second)[1:] == [c, a, b]
+    status = second.status()
+    assert (status.succeeded, status.reused, status.reused_tokens) == (4, 3, 9)
+    assert (status.usage.prompt_tokens, status.usage.completion_tokens) == (40, 12)
+    assert status.finish_reasons["stop"] == 4
+    assert status.model_fingerprints == ["fp_1"]
+    sources = {result.reused_from for result in second.as_completed()}
+    assert sources == {None, *first.to_arrow()["job_id"].to_pylist()}
+    paid = "SELECT sum(completion_tokens) AS n FROM results WHERE reused_from IS NULL"
+    assert query(database_url, paid) == [{"n": 12}]
+    summary = query(database_url, "SELECT reused FROM batch_summary ORDER BY batch_id")
+    assert summary == [{"reused": 0}, {"reused": 3}]
+
+
+def test_nothing_is_reused_unasked_or_from_another_fingerprint(submit, work):
+    submit(["a"], **GREEDY)
+    work()
+    submit(["a", "a"], reuse=False, **GREEDY)
+    assert len(work()) == 2
+    submit(["a"], **GREEDY)
+    assert len(work(model_fingerprint="fp_2")) == 1
+
+
+def test_the_alias_does_not_matter(submit, work, client):
+    submit(["a"])
+    work()
+    client.submit_table(["a"], model="other", reuse=True)
+    assert not work(model="other")
+
+
+def test_each_copy_of_a_sampled_prompt_is_a_sample_of_its_own(submit, work):
+    first = submit(["a"] * 30)
+    assert len(work()) == 30
+    second = submit(["b", *["a"] * 32])
+    assert len(work()) == 3
+    assert texts(second)[1:31] == texts(first)
+    assert len(set(texts(second))) == 33
+
+
+@pytest.mark.parametrize(
+    ("other", "is_reused"),
+    [
+        ({"topic": "x", "id": 1, "prompt": "a"}, True),
+        ({"prompt": "a", "id": 2, "topic": "x"}, False),
+        ({"prompt": "a", "id": 1, "topic": "y"}, False),
+        ({"prompt": "a", "topic": "x"}, False),
+        ({"prompt": "a", "id": 1, "topic": "x", "top_p": 0.5}, False),
+    ],
+)
+def test_a_sample_belongs_to_its_row(submit, work, other, is_reused):
+    submit([{"prompt": "a", "id": 1, "topic": "x"}])
+    work()
+    submit([other])
+    assert (not work()) == is_reused
+
+
+@pytest.mark.parametrize("fields", [GREEDY, {"seed": 7}, {"top_k": 1}], ids=str)
+def test_equal_repeatable_requests_are_generated_once(submit, work, fields, monkeypatch):
+    monkeypatch.setattr(reuse, "_GROUP", 3)
+    batch = submit([{"prompt": "ab"[n % 2], "id": n, "topic": n} for n in range(12)], **fields)
+    generated = {job.job_id for job in work()}
+    assert len(generated) == 2
+    assert batch.status().succeeded == 12
+    assert {result.reused_from for result in batch.as_completed()} == {None, *generated}
+
+
+def test_duplicates_of_a_job_that_does_not_succeed_are_not_stranded(submit, work, client):
+    batch = submit(["a"] * 3, **GREEDY)
+    assert len(work(lambda job: Outcome(*job.key, error=Failure(code="x", message="x")))) == 3
+    assert batch.status().failed == 3
+    batch = submit(["b"] * 3, **GREEDY)
+    client.job(f"job_{batch.id[6:]}_000000000").cancel()
+    assert len(work()) == 1
+    assert (batch.status().cancelled, batch.status().succeeded) == (1, 2)
+
+
+def test_duplicates_are_still_generated_once_after_a_cancel_and_a_retry(submit, work):
+    batch = submit(["a"] * 5, **GREEDY)
+    batch.cancel()
+    work()
+    batch.retry()
+    assert len(work()) == 1
+    assert batch.status().succeeded == 5
+
+
+def test_duplicates_do_not_follow_their_original_to_another_model(submit, work, client):
+    batch = submit(["a"] * 3, **GREEDY)
+    client.job(f"job_{batch.id[6:]}_000000000").retry(model="unserved")
+    assert len(work()) == 1
+    assert batch.status().succeeded == 2
+
+
+def test_an_older_sample_does_not_win_by_being_shorter(submit, work):
+    for answer in (sample, cut_off):
+        submit([{"prompt": "a", "sampling_params": {"max_tokens": 4}}], reuse=False)
+        (latest,) = work(answer)
+    submit([{"prompt": "a", "sampling_params": {"max_tokens": 9}}])
+    assert [job.seed for job in work()] == [latest.seed]
+
+
+def test_a_mistyped_model_can_be_put_right(client, work):
+    batch = client.submit(["a"] * 3, model="typo", reuse=True, **GREEDY)
+    batch.retry(model="m")
+    assert len(work()) == 1
+    assert batch.status().succeeded == 3
+
+
+def test_a_larger_budget_goes_on_from_the_tokens_and_the_seed(submit, work):
+    submit(["a"], max_tokens=4)
+    (first,) = work(cut_off)
+    submit(["a"], max_tokens=4)
+    assert not work()
+    batch = submit(["a"], max_tokens=9)
+    (job,) = work(lambda job: cut_off(job, 9))
+    assert (job.seed, job.attempt, job.budget) == (first.seed, 1, 9)
+    assert job.saved == (Reply("abcd", bytes(16)),)
+    assert (batch.status().reused, batch.status().reused_tokens) == (0, 4)
+    shorter = submit(["a"], max_tokens=4)
+    assert not work()
+    assert texts(shorter) == ["abcd"]
+
+
+def test_a_reply_that_is_too_long_gives_only_its_seed(submit, work):
+    submit(["a"], max_tokens=9)
+    (first,) = work()
+    submit(["a"], max_tokens=3)
+    assert not work()
+    submit(["a"], max_tokens=2)
+    (job,) = work()
+    assert (job.seed, job.saved) == (first.seed, ())
+
+
+def test_a_reply_that_filled_the_context_goes_on_only_in_a_larger_one(submit, work):
+    submit(["a"])
+    work(lambda job: cut_off(job, cause="context"), context=14)
+    submit(["a"])
+    assert not work(context=14)
+    submit(["a"])
+    (job,) = work(context=15)
+    assert job.saved == (Reply("abcd", bytes(16)),)
+
+
+def test_a_copy_outlives_its_source_and_can_be_extended(submit, work):
+    first = submit(["a"], max_tokens=4)
+    (source,) = work(cut_off)
+    second = submit(["a"], max_tokens=4)
+    work()
+    first.delete()
+    third = submit(["a"], max_tokens=4)
+    assert not work()
+    assert texts(second) == texts(third) == ["abcd"]
+    assert next(third.as_completed()).reused_from == next(second.as_completed()).job_id
+    assert third.extend(8) == third.cancel() == 1
+    assert texts(third) == ["abcd"]
+    third.retry()
+    (job,) = work()
+    assert (job.seed, job.saved[0].text) == (source.seed, "abcd")
+    assert (third.status().reused, next(third.as_completed()).reused_from) == (0, None)
+
+
+def test_all_choices_are_copied_exactly(submit, work):
+    one = Reply("a\0", bytes(8), "stop", "end_token", reasoning="why", logprobs='{"content":[]}')
+    first = submit(["a"], n=2)
+    work(lambda job: Outcome(*job.key, (one, replace(one, index=1, text="b")), 10, 4))
+    second = submit(["a"], n=2)
+    assert not work()
+    (old,), (new,) = first.as_completed(), second.as_completed()
+    assert (new.choices, new.usage) == (old.choices, old.usage)
+
+
+def test_a_lone_sample_is_reused_only_under_its_id(client, work):
+    for fields, generated in [({}, 2), ({"custom_id": "x"}, 1), (GREEDY, 1)]:
+        count = 0
+        for _ in range(2):
+            client.enqueue("a", model="m", reuse=True, **fields)
+            count += len(work())
+        assert count == generated
+
+
+def test_workers_share_the_lookups_and_count_each_job_once(submit, work, monkeypatch):
+    monkeypatch.setattr(reuse, "_GROUP", 7)
+    submit([str(n) for n in range(60)], **GREEDY)
+    work()
+    batch = submit([str(n % 70) for n in range(140)], **GREEDY)
+    with ThreadPoolExecutor() as pool:
+        done = [job for jobs in pool.map(lambda name: work(name=name), "abc") for job in jobs]
+    assert len(done) == 10
+    assert (batch.status().succeeded, batch.status().reused, batch.status().queued) == (140, 130, 0)
+
+
+def test_jobs_from_before_there_were_keys_get_the_same_ones(submit, client, database_url):
+    rows = [{"prompt": "a"}, {"prompt": "a", "n": 2}, {"prompt": "a"}, {"prompt": "a", "id": 4}]
+    submit([*rows, {"prompt": ""}, {"prompt": "a", "topic": 6}], skip_invalid=True, reuse=False)
+    client.submit(["a", "a", {"prompt": "b", "custom_id": "3"}], model="m")
+    client.enqueue("a", model="m", metadata={"x": 1})
+    keys = "SELECT id, reuse_key FROM jobs WHERE awaits IS NULL ORDER BY id"
+    before = query(database_url, keys)
+    query(database_url, "UPDATE jobs SET reuse_key = NULL")
+    query(database_url, "UPDATE lanes SET has_keys = false")
+    submit(["z"])
+    assert query(database_url, keys) == before
+
+
+def test_a_stored_key_never_changes():
+    fields = {"custom_id": "7", "metadata": {"b": 1, "a": "é"}, "top_p": 0.5, "stop": "x", "n": 2}
+    key = "49a4e89a22345f558970ce4ac2e98c26"
+    assert Identity.of(parse_request("Hi", defaults=fields)).digest.hex() == key
