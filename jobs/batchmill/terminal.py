@@ -3,7 +3,11 @@
 import logging
 import signal
 import sys
-from typing import TextIO
+from collections.abc import Iterable, Iterator
+from typing import TYPE_CHECKING, TextIO
+
+if TYPE_CHECKING:
+    from batchmill.result import Notice
 
 
 def printable(text: str) -> str:
@@ -19,6 +23,13 @@ def say(message: str, stream: TextIO | None = None) -> None:
 
 def counted(count: int, noun: str) -> str:
     return f"{count:,} {noun}{'' if count == 1 else 's'}"
+
+
+def notice_lines(
+    waiting: Iterable["Notice"], warnings: Iterable["Notice"] = ()
+) -> Iterator[tuple[str, str]]:
+    yield from (("waiting", notice.message) for notice in waiting)
+    yield from (("warning", notice.message) for notice in warnings)
 
 
 _STOP_SIGNALS = (signal.SIGINT, signal.SIGTERM)

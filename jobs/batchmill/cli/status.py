@@ -8,9 +8,9 @@ from typing import get_args
 import click
 
 from batchmill.exports.openai_output import json_line
-from batchmill.result import BatchStatus, Notice, Origin, Status
+from batchmill.result import BatchStatus, Origin, Status
 from batchmill.store.read.progress import JobStatus, Overview, WorkerStatus
-from batchmill.terminal import counted, printable
+from batchmill.terminal import counted, notice_lines, printable
 
 Lines = Iterator[tuple[str, str]]
 """Each has a label and a text."""
@@ -40,11 +40,6 @@ def describe(status: BatchStatus) -> Lines:
         yield "reused", f"{counted(status.reused, 'row')} and {tokens}, from earlier results"
     yield "finish", _listing(status.finish_reasons.items())
     yield from notice_lines(status.waiting, status.warnings)
-
-
-def notice_lines(waiting: Iterable[Notice], warnings: Iterable[Notice] = ()) -> Lines:
-    yield from (("waiting", notice.message) for notice in waiting)
-    yield from (("warning", notice.message) for notice in warnings)
 
 
 def labelled(lines: Iterable[tuple[str, str]]) -> Iterator[str]:

@@ -6,7 +6,7 @@ from collections.abc import Mapping
 from contextlib import ExitStack
 from dataclasses import replace
 from pathlib import Path
-from typing import Any, Literal, NamedTuple
+from typing import Any, NamedTuple
 
 from pydantic import BaseModel, Field, StrictBool
 
@@ -26,7 +26,7 @@ from batchmill.terminal import counted, say
 from batchmill_worker.config import WorkerConfig, plan_workers, start_executor
 from batchmill_worker.local import work_until_done
 from batchmill_worker.loop.worker_loop import WorkerLoop
-from batchmill_worker.protocol import Options
+from batchmill_worker.protocol import KvType, Options
 from batchmill_worker.supervision.supervisor import Supervisor
 
 _NOTHING_LEFT = "nothing was left to do"
@@ -40,7 +40,7 @@ class WorkerOptions(BaseModel):
     kv_cache: int | None = Field(None, ge=2, le=2**31 - 256)
     threads: int | None = Field(None, ge=1, le=512)
     batch_size: int | None = Field(None, ge=1, le=2**14)
-    kv_type: Literal["f16", "q8_0", "q4_0"] = "f16"
+    kv_type: KvType = "f16"
     gpu_layers: int | None = Field(None, ge=0, le=2**16)
     cpu_moe: StrictBool = False
     prefix_reuse: StrictBool = True

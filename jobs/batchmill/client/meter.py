@@ -12,7 +12,7 @@ from rich.console import Console
 from rich.progress import BarColumn, Progress, TextColumn, TimeElapsedColumn
 
 from batchmill.result import BatchStatus, Notice
-from batchmill.terminal import counted, say
+from batchmill.terminal import counted, notice_lines, say
 
 LINE_SECONDS = 10
 
@@ -69,8 +69,7 @@ class Notices:
         self._said: set[tuple[str, str]] = set()
 
     def say_new(self, waiting: list[Notice], warnings: Iterable[Notice] = ()) -> None:
-        labelled = [("waiting", n.message) for n in waiting]
-        for line in labelled + [("warning", n.message) for n in warnings]:
+        for line in notice_lines(waiting, warnings):
             if line not in self._said:
                 self._said.add(line)
                 say(": ".join(line), self._stream)

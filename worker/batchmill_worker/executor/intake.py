@@ -87,9 +87,9 @@ class Intake:
     def _job(self, assignment: Assignment) -> Job:
         request = self._request(assignment.body)
         prompt = self._prompts.build(request, assignment.created_at)
-        rules = self._rules(request, prompt, assignment.budget or budget_of(request))
         if labels := labels_of(request):
             return self._label_job(assignment, request, prompt, labels)
+        rules = self._rules(request, prompt, assignment.budget or budget_of(request))
         has_prompt_logprobs = request.echo and rules.top_logprobs is not None
         # A job that resumes from a worker with a larger context keeps its text, and ends as
         # `context`. That cannot work if the whole prompt must be computed again for its logprobs.

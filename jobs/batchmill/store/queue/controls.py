@@ -131,8 +131,8 @@ def each_group(
         yield len(group)
 
 
-def update_partitions(connection: Connection, batch_id: str, **values: Any) -> None:
-    """In the order of their ids, as every writer locks them."""
+def update_partitions(connection: Connection, batch_id: str | None, **values: Any) -> None:
+    """In the order of their ids, as every writer locks them. `None` is for lone jobs."""
     its_partitions = select(partitions.c.id).filter_by(batch_id=batch_id).order_by(partitions.c.id)
     for partition_id in connection.scalars(its_partitions).all():
         connection.execute(update(partitions).filter_by(id=partition_id).values(values))

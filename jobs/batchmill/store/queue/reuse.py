@@ -10,6 +10,7 @@ from typing import Any, NamedTuple
 
 from sqlalchemy import ColumnElement, Connection, case, func, literal_column, select, update
 
+from batchmill.result import Usage
 from batchmill.store.db import replies
 from batchmill.store.db.clock import now
 from batchmill.store.db.database import Database
@@ -26,7 +27,6 @@ from batchmill.store.queue.leases import Worker
 _GROUP, _GROUP_SIZE = 5000, 8 * 2**20
 # How many of the latest results for a request are weighed against each other.
 _CANDIDATES = 4
-_COUNTS = ("prompt_tokens", "cached_tokens", "completion_tokens", "reasoning_tokens")
 
 _awaits_lookup = has_status("queued") & (jobs.c.awaits == literal_column("''"))
 _is_awaited = (jobs.c.duplicates > literal_column("0")) & jobs.c.finished_at.is_not(None)
@@ -266,6 +266,6 @@ def _copy(connection: Connection, worker: Worker, whole: dict[_Wanted, _Source])
         end.values(model_fingerprint=worker.model_fingerprint, reused_from=sources.c.value)
     )
     columns = dict(zip(choices.c.keys(), zip(*rows, strict=True), strict=True))
-    counts = Counter({name: sum(columns[name]) for name in _COUNTS})
+    counts = Counter({name: sum(columns[name]) for name in Usage.model_fields})
     counts.update(f"finish_{reason}" for reason in columns["finish_reason"])
     return counts

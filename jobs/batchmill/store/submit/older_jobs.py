@@ -14,6 +14,7 @@ from batchmill.store.db import ids
 from batchmill.store.db.database import Database
 from batchmill.store.db.in_array import in_array
 from batchmill.store.db.tables import INVALID_INPUT, inputs, jobs, partitions
+from batchmill.store.queue.controls import update_partitions
 from batchmill.store.submit.reuse_keys import Identity, ReuseKeys
 
 _GROUP, _GROUP_SIZE = 2000, 8 * 2**20
@@ -32,10 +33,7 @@ def add_missing_keys(database: Database) -> None:
             with database.write() as connection:
                 connection.execute(add, group)
         with database.write() as connection:
-            its = select(partitions.c.id).filter_by(batch_id=batch_id).order_by(partitions.c.id)
-            for partition_id in connection.scalars(its).all():
-                done = update(partitions).filter_by(id=partition_id).values(has_keys=True)
-                connection.execute(done)
+            update_partitions(connection, batch_id, has_keys=True)
 
 
 def _of_batch(database: Database, batch_id: str) -> Iterator[tuple[str, bytes]]:

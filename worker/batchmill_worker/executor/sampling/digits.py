@@ -46,7 +46,8 @@ class DigitLimit:
     def restrict(self, allowed: np.ndarray) -> None:
         number, tokens = bytes(self._number), self._tokens
         is_short = len(number) + tokens.longest <= _SIGNIFICANT_DIGITS
-        if not number or (is_short and b"e" not in number.lower()):
+        # A lone `e` is the end of `true` or `false`.
+        if number in (b"", b"e") or (is_short and b"e" not in number.lower()):
             return
         too_long = {d: its for d, its in tokens.by_digits.items() if not _fits(number + d)}
         # Where the schema asks for more digits, it gets them, but not zeros without end.
